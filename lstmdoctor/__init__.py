@@ -1,0 +1,1 @@
+"""Tells you what is wrong with your trained LSTM."""

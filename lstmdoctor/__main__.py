@@ -1,0 +1,3 @@
+from lstmdoctor.cli.app import main
+
+main()

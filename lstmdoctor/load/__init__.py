@@ -1,0 +1,1 @@
+"""Files to weights, runnable modules, batches and logs. Knows formats, no thresholds."""

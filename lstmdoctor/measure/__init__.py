@@ -1,0 +1,1 @@
+"""Modules and batches to numbers. Knows torch, gives no verdicts."""

@@ -1,0 +1,53 @@
+"""Everything a user can set, whether by flag, keyword or `[tool.lstmdoctor]`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Readout = Literal["last", "padded", "final", "final-padded", "mean", "max", "steps"]
+Task = Literal["class", "binary", "regression", "per-step"]
+Side = Literal["left", "right"]
+Loss = Literal["cross-entropy", "nll", "bce", "bce-logits", "mse", "mae"]
+Activation = Literal["none", "relu", "tanh", "sigmoid", "gelu", "leaky-relu", "elu", "silu"]
+Scale = Literal["standard", "minmax"]
+FailOn = Literal["warning", "error", "never"]
+Format = Literal["text", "json", "markdown", "github", "junit"]
+
+SEED = 0  # every sample and probe is seeded, so that a verdict can be reproduced
+
+
+@dataclass(frozen=True)
+class Options:
+    # The model
+    model: str | None = None  # FILE:CLASS or package.module:name
+    args: Mapping[str, Any] = field(default_factory=dict)  # its constructor arguments
+    forward: Callable[..., Any] | None = None
+    device: str = "auto"
+
+    # Overrides for what is otherwise worked out
+    readout: Readout | None = None
+    activation: Activation | None = None
+    task: Task | None = None
+    pad_side: Side | Literal["none"] | None = None
+    pad_value: float | None = None
+    loss: Loss | None = None
+
+    # The data
+    samples: int | None = None  # None: a seeded sample sized to the model
+    all: bool = False
+    window: int | None = None
+    columns: tuple[str, ...] = ()
+    target: str | None = None
+    scale: Scale | None = None
+    scale_from: Path | None = None
+
+    # The rules
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    thresholds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by rule, then by name
+
+    # The pictures
+    pictures: bool = False  # also measure what only the plots need
+    sequence: int | None = None  # the row of the data to show in heatmaps
+    vocab: Path | None = None

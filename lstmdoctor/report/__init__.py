@@ -1,0 +1,1 @@
+"""Findings to terminal text, plots, HTML and CI formats. No computing."""
