@@ -1,0 +1,173 @@
+"""Calls a model on batch-first data, whatever its forward() takes and returns."""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lstmdoctor.load.records import Batch, Data
+from lstmdoctor.measure.borrow import Snapshot, seeded
+from lstmdoctor.measure.calling import Call
+from lstmdoctor.measure.conventions import PLAIN, Arguments, Choice, Convention, Form, forms, role_of
+from lstmdoctor.measure.failures import WRONG_DEVICE, explained, packing_cause
+
+
+class Runner:
+    """`runner(batch)` gives the model's main output, batch first. Make it inside `borrowed`.
+
+    The calling convention is found on first use, by trials on a few rows. Hooks that are added after the
+    runner is made do not see those trials.
+    """
+
+    def __init__(
+        self, model: nn.Module, data: Data, forward: Callable[..., Any] | None = None, as_given: bool = False
+    ) -> None:
+        self.model, self.data = model, data
+        self._forward, self._as_given = forward, as_given
+        self._start = Snapshot(model, state_only=True)
+        self._hooks = {module: _hooks_of(module) for module in model.modules()}
+        self.layout_in_doubt = False  # the model runs time-major, and nothing shows whether that was meant
+
+    def __call__(self, batch: Batch, keep_state: bool = False) -> Tensor:
+        """With `keep_state`, the call starts from whatever the last one left on the model."""
+        call = self.call
+        try:
+            return call(batch, keep_state)
+        except Exception as error:
+            if not call.convention.sort and packing_cause(error) == "unsorted" and not self._as_given:
+                call.convention = replace(call.convention, sort=True)
+                return self(batch, keep_state)
+            raise explained(error, tuple(batch.x.shape)) from error
+
+    @property
+    def notes(self) -> list[str]:
+        convention = self.call.convention
+        notes = [choice.note for choice in (convention.wrap, *convention.arguments.values())]
+        notes += [convention.form.note, "the model's fixed batch size is overridden" * convention.resize]
+        notes += ["each batch is sorted by length, as the model's packing demands" * convention.sort]
+        return [f"{note} (change with forward=)" for note in notes if note]
+
+    @property
+    def takes_lengths(self) -> bool:
+        """Whether the model is told where the padding is, by lengths or by a mask."""
+        return bool(self.call.convention.roles & {"lengths", "mask", "dict"})
+
+    @property
+    def takes_targets(self) -> bool:
+        return "targets" in self.call.convention.roles
+
+    @property
+    def one_by_one(self) -> bool:
+        """Whether forward() is called once for each row of a batch, so that hooks see one row at a time."""
+        return self.call.convention.form.one_by_one
+
+    @cached_property
+    def call(self) -> Call:
+        if self._forward:
+            return self._call_through(self._forward)
+        with ExitStack() as stack, seeded(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            for module, hooks in self._hooks.items():
+                stack.callback(_set_hooks, module, _set_hooks(module, hooks))
+            return self._search()
+
+    def _new_call(self, convention: Convention, function: Callable[..., Any] | None = None) -> Call:
+        return Call(self.model, function or self.model, convention, self._start, self._widths, self._as_given)
+
+    def _call_through(self, forward: Callable[..., Any]) -> Call:
+        parameters = inspect.signature(forward).parameters.values()
+        names = [p.name for p in parameters if p.default is p.empty or role_of(p.name) == "lengths"]
+        second = role_of(names[1]) if len(names) > 1 else None
+        takes_model = len(names) > 2 or (len(names) == 2 and second not in ("lengths", "mask"))
+        arguments = {}
+        if len(names) > 1 + takes_model:
+            mask = role_of(names[-1]) == "mask"
+            arguments["more"] = Choice("lengths", lambda b: b.real if mask else b.lengths)
+        first = (self.model,) * takes_model
+        convention = Convention(Form(), PLAIN, arguments)
+        return self._new_call(convention, lambda x, **more: forward(*first, x, *more.values()))
+
+    @cached_property
+    def _widths(self) -> frozenset[int]:
+        """The widths that an output for these targets may have."""
+        y = self.data.y
+        if y is None or self._forward:
+            return frozenset()
+        if y.dtype.kind == "f":
+            return frozenset({y.shape[-1] if y.ndim > 1 else 1})
+        return frozenset({1, 2} if y.max() <= 1 else {int(y.max()) + 1})
+
+    def _sample(self) -> Batch:
+        """Rows to try on. Their number is no other size in sight, so that the batch axis can be told."""
+        if self._as_given:
+            return self.data.batch(slice(None))
+        sizes = {size for p in self.model.parameters() if not nn.parameter.is_lazy(p) for size in p.shape}
+        sizes |= {*self.data.x.shape[1:], *(() if self.data.y is None else self.data.y.shape[1:])}
+        longest = int(self.data.lengths.argmax())
+        spans = (self.data.steps, self.data.lengths[longest])
+        count = next(n for n in itertools.count(5, 2) if n not in sizes and all(span % n for span in spans))
+        others = np.linspace(0, len(self.data) - 1, count - 3).astype(int)
+        return self.data.batch(np.array([longest, longest, self.data.lengths.argmin(), *others]))
+
+    def _conventions(self, sample: Batch) -> Iterator[Convention]:
+        arguments = Arguments(self.model, sample, self.data.padded)
+        dtype = next((p.dtype for p in self.model.parameters()), torch.float32)
+        shapes = [Form()] if self._as_given else list(forms(self.model, sample.x, dtype))
+        together = [form for form in shapes if not form.one_by_one]
+        plans = [(form, PLAIN) for form in together]
+        plans += [(form, wrap) for form in together for wrap in arguments.wraps(form)]
+        plans += [(form, PLAIN) for form in shapes if form.one_by_one]
+        for (form, wrap), resize in itertools.product(plans, (False, True)):
+            for call in arguments.calls(form):
+                yield Convention(form, wrap, call, resize)
+
+    def _try(self, convention: Convention, sample: Batch) -> Call:
+        call = self._new_call(convention)
+        try:
+            call.learn(sample)
+        except Exception as error:
+            if packing_cause(error) == "unsorted" and not (convention.sort or self._as_given):
+                return self._try(replace(convention, sort=True), sample)
+            if WRONG_DEVICE.search(str(error)) and not convention.redirect:
+                return self._try(replace(convention, redirect=True), sample)
+            raise
+        return call
+
+    def _search(self) -> Call:
+        sample = self._sample()
+        errors: list[Exception] = []
+        conventions = self._conventions(sample)
+        for convention in conventions:
+            try:
+                call = self._try(convention, sample)
+            except Exception as error:
+                errors.append(error)
+                if packing_cause(error) in ("zero", "beyond") and convention.wrap is PLAIN:
+                    break  # the call was right, and another layout would only hide the fault
+            else:
+                return call
+        packing = (error for error in errors if packing_cause(error) in ("zero", "beyond", "device"))
+        error = next(packing, errors[0])
+        raise explained(error, tuple(sample.x.shape)) from error
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "forward")
+
+
+def _hooks_of(module: nn.Module) -> dict[str, Any]:
+    found = {name: vars(module)[name] for name in _HOOKS if name in vars(module)}
+    return {name: value.copy() if isinstance(value, dict) else value for name, value in found.items()}
+
+
+def _set_hooks(module: nn.Module, hooks: dict[str, Any]) -> dict[str, Any]:
+    """Returns those that it replaced."""
+    replaced = {name: vars(module).pop(name) for name in _HOOKS if name in vars(module)}
+    vars(module).update(hooks)
+    return replaced
