@@ -24,6 +24,7 @@ class Finding:
     rule: str = ""
     symptom: str | None = None  # its row in the symptom table
     caused_by: str | None = None  # the rule of the root cause
+    known: bool = False  # `check --baseline` lists it, no worse than now: shown, but fails nothing
 
 
 @dataclass(frozen=True)
