@@ -1,0 +1,103 @@
+"""What the gates and the state do on the data."""
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from lstmdoctor.cells import CELLS
+from lstmdoctor.report.plots import canvas
+from lstmdoctor.report.plots.canvas import BLUE, ORANGE, PALE, SLICE_COLOURS
+from lstmdoctor.report.plots.registry import LayerPlot
+from lstmdoctor.results import Diagnosis, LayerSummary
+
+
+@LayerPlot(
+    "gates",
+    "Gate values by step",
+    "The line is the mean, and the band one standard deviation over units and sequences. A gate at 0 is "
+    "closed and at 1 open; the candidate is what gets written. A thin, level band means that the gate does "
+    "the same whatever comes in.",
+    proves=("flat-gates",),
+    order=10,
+)
+def gates_by_step(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
+    if not layer.gates:
+        return None
+    figure, panels = canvas.panels("step", "value", columns=len(layer.gates), height=3.0)
+    lowest = -1 if "candidate" in layer.gates else 0
+    for axes, (name, gate) in zip(panels, layer.gates.items(), strict=True):
+        steps = len(gate.step_mean)
+        x = canvas.shrink(np.arange(1.0, steps + 1))
+        mean, std = (canvas.shrink(canvas.finite(values)) for values in (gate.step_mean, gate.step_std))
+        if steps == 1:
+            x, mean, std = np.array([0.5, 1.5]), mean.repeat(2), std.repeat(2)
+        floor = -1 if name == "candidate" else 0
+        ceiling = np.inf if layer.cell == "rnn" else 1  # a ReLU cell has none
+        band = (mean - std).clip(floor, ceiling), (mean + std).clip(floor, ceiling)
+        axes.axhspan(floor, 1, color="#f4f6f8", linewidth=0)
+        axes.fill_between(x, *band, color=SLICE_COLOURS[name], alpha=0.3, linewidth=0)
+        axes.plot(x, mean, color=SLICE_COLOURS[name])
+        axes.set(title=name, xlim=(min(x[0], 1), max(x[-1], steps)))
+        axes.set_xticks(sorted({1, steps}))
+        first, *_, last = axes.get_xticklabels() * 2
+        if steps > 1:  # inwards, clear of the next panel's
+            first.set_horizontalalignment("left")
+            last.set_horizontalalignment("right")
+        if len(panels) > 1:
+            axes.set(ylim=(lowest - 0.04, 1.04), yticks=[lowest, 0, 0.5, 1] if axes is panels[0] else [])
+    return figure
+
+
+@LayerPlot(
+    "saturation",
+    "Time closed against time open",
+    "Each thin column is one unit. A column of a single strong colour is a gate that never moves, and passes "
+    "on almost no gradient. Working models have some of those, but keep pale areas where their gates can "
+    "still respond.",
+    proves=("saturated-gates",),
+    order=30,
+)
+def closed_against_open(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
+    names = [name for name in CELLS[layer.cell].gates if name in layer.gates]
+    if not names:
+        return None
+    figure, (axes,) = canvas.panels(
+        f"units of each gate ({layer.hidden_size:,}), sorted", "share of the time"
+    )
+    for place, name in enumerate(names):
+        closed, opened = layer.gates[name].unit_closed, layer.gates[name].unit_open
+        order = np.argsort(opened - closed)
+        closed, opened = (canvas.shrink(np.nan_to_num(share[order]), 128) for share in (closed, opened))
+        edges = np.linspace(place - 0.46, place + 0.46, len(closed) + 1)
+        for low, high, colour in ((closed, 1 - opened, PALE), (0, closed, BLUE), (1 - opened, 1, ORANGE)):
+            low, high = (np.broadcast_to(bound, len(closed)).repeat(2) for bound in (low, high))
+            axes.fill_between(edges.repeat(2)[1:-1], low, high, color=colour, linewidth=0)
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1))
+    axes.set_xticks(range(len(names)), names)
+    axes.set_yticks([0, 0.5, 1], ["0%", "50%", "100%"])
+    keys = {"closed (below 0.1)": BLUE, "in between": PALE, "open (above 0.9)": ORANGE}
+    canvas.legend(axes, [Patch(color=colour, label=label) for label, colour in keys.items()])
+    return figure
+
+
+@LayerPlot(
+    "state",
+    "Size of the state by step",
+    "The root mean square over units and sequences. It should rise at first and then level off. A cell that "
+    "climbs in a straight line never forgets, and a hidden state near 0 passes nothing on.",
+    proves=("cell-growth",),
+    order=20,
+)
+def state_by_step(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
+    if layer.hidden_norm is None:
+        return None
+    figure, (axes,) = canvas.panels("step", "size", height=3.0)
+    for norm, label, dashes in (
+        (layer.hidden_norm, "hidden state |h|", "-"),
+        (layer.cell_norm, "cell |c|", "--"),
+    ):
+        if norm is not None:
+            canvas.line(axes, np.arange(1, len(norm) + 1), norm, label=label, linestyle=dashes)
+    axes.set_ylim(bottom=0)
+    canvas.legend(axes)
+    return figure
