@@ -1,7 +1,6 @@
 """Reads sequences from a file or from memory."""
 
 import os
-import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.arrays import EXTRA, read_npy, read_npz, write_npz
-from lstmdoctor.load.assemble import Assembler
-from lstmdoctor.load.batches import Examples, is_piecewise
-from lstmdoctor.load.columns import Columns, columns_of
+from lstmdoctor.load.data_files import NOT_DATA, data_format, is_state_dict, read_tensors, reading
 from lstmdoctor.load.records import Data, Expects
-from lstmdoctor.load.roles import choose_split
+from lstmdoctor.load.sequences.arrays import EXTRA, read_npy, read_npz, write_npz
+from lstmdoctor.load.sequences.assemble import Assembler
+from lstmdoctor.load.sequences.batches import Examples, is_piecewise
+from lstmdoctor.load.sequences.columns import Column, Columns, columns_of
+from lstmdoctor.load.sequences.roles import choose_split
 from lstmdoctor.options import Options
 
 NOTHING = Expects()
@@ -27,6 +27,8 @@ def read_data(source: Any, options: Options, expects: Expects = NOTHING, limit: 
         return source
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source), options, expects)
+    if hasattr(source, "iloc"):
+        return _from_table(source, options, expects)
     if not is_piecewise(source):
         return _from_columns(columns_of(source), options, expects)
     examples = Examples(source)
@@ -52,14 +54,22 @@ def save_data(path: str | os.PathLike[str], data: Data) -> None:
 
 
 def _read_file(path: Path, options: Options, expects: Expects) -> Data:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {(error.strerror or '').lower()}") from error
-    if start.startswith(b"\x93NUMPY"):
-        return _from_columns({"x": read_npy(path)}, options, expects)
-    columns, header, notes = read_npz(path)
+    with reading(path):
+        kind = data_format(path)
+        columns, header, notes = read_npz(path) if kind == "npz" else ({}, {}, [])
+        if kind == "npy":
+            columns = {"x": read_npy(path)}
+        elif kind == "pickled":
+            columns = columns_of(read_tensors(path))
+    if kind in ("text", "excel", "parquet"):
+        from lstmdoctor.load.tables import read_table
+        from lstmdoctor.load.tabular.windows import windows_of
+
+        return windows_of(read_table(path), options, expects)
+    if header:
+        return _restore(columns, header, options, expects)
+    if is_state_dict(columns):
+        raise InputError(f"{path} {NOT_DATA}")
     data = _from_columns(columns, options, expects)
     data.notes[:0] = notes
     return data
@@ -67,6 +77,42 @@ def _read_file(path: Path, options: Options, expects: Expects) -> Data:
 
 def _from_columns(columns: Columns, options: Options, expects: Expects) -> Data:
     stems, notes = choose_split(columns)
-    data = Assembler(options, expects)({stem: columns[name] for name, stem in stems.items()})
+    columns = {stem: columns[name] for name, stem in stems.items()}
+    if options.window and len(columns) == 1 and _is_series(*columns.values(), expects):
+        return _from_table(*columns.values(), options, expects)
+    data = Assembler(options, expects)(columns)
     data.notes[:0] = notes
+    if options.window or options.columns or options.target or options.scale or options.scale_from:
+        data.notes.append(
+            "the data is not a table, so --window, --columns, --target and --scale are not used"
+        )
     return data
+
+
+def _is_series(column: Column, expects: Expects) -> bool:
+    return isinstance(column, np.ndarray) and column.ndim in (1, 2) and not expects.vocabulary_size
+
+
+def _from_table(table: Any, options: Options, expects: Expects) -> Data:
+    from lstmdoctor.load.tables import from_frame  # pandas is slow to import
+    from lstmdoctor.load.tabular.windows import windows_of
+
+    return windows_of(from_frame(table), options, expects)
+
+
+def _restore(columns: Columns, header: dict[str, Any], options: Options, expects: Expects) -> Data:
+    """What `save_data` wrote. Its padding stands unless the user overrides it."""
+    if options.pad_side or options.pad_value is not None:
+        if header["lengths_inferred"]:
+            columns.pop("lengths", None)
+    else:
+        options = replace(options, pad_side=header["pad_side"])
+    data = Assembler(options, expects)(columns)
+    return replace(
+        data,
+        lengths_inferred=data.lengths_inferred or (header["lengths_inferred"] and data.padded),
+        ragged=header["ragged"],
+        extras={name.removeprefix(EXTRA): array for name, array in data.extras.items()},
+        feature_names=tuple(header["feature_names"]),
+        scaling=header["scaling"],
+    )

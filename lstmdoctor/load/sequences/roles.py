@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
-from lstmdoctor.load.padding import SIDES, padding_beyond, span_of
 from lstmdoctor.load.records import Expects
+from lstmdoctor.load.sequences.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
+from lstmdoctor.load.sequences.padding import SIDES, padding_beyond, span_of
 
 # Spellings in order of preference, in lower case and without separators or a final "s"
 SPELLINGS = {

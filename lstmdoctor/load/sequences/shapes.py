@@ -6,9 +6,17 @@ from collections.abc import Callable
 import numpy as np
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.columns import Column, Columns, blocks_of, is_numeric, kind_of, shape_of, widths_of
 from lstmdoctor.load.records import Expects
-from lstmdoctor.load.roles import is_binary, listed, per_row_counts
+from lstmdoctor.load.sequences.columns import (
+    Column,
+    Columns,
+    blocks_of,
+    is_numeric,
+    kind_of,
+    shape_of,
+    widths_of,
+)
+from lstmdoctor.load.sequences.roles import is_binary, listed, per_row_counts
 
 IGNORED = -100  # the target that PyTorch's losses skip
 

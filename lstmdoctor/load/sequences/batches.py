@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.columns import Columns, columns_of, fields_of, gather, shape_of
-from lstmdoctor.load.roles import input_name
-from lstmdoctor.load.shapes import batch_first, is_time_major
+from lstmdoctor.load.sequences.columns import Columns, columns_of, fields_of, gather, shape_of
+from lstmdoctor.load.sequences.roles import input_name
+from lstmdoctor.load.sequences.shapes import batch_first, is_time_major
 from lstmdoctor.options import SEED
 
 Example = dict[str, np.ndarray]

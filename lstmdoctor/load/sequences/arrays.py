@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.columns import Columns, as_array
 from lstmdoctor.load.records import Data
-from lstmdoctor.load.roles import choose_split, has_role
+from lstmdoctor.load.sequences.columns import Columns, as_array
+from lstmdoctor.load.sequences.roles import choose_split, has_role
 
 FORMAT = 1
 HEADER = "lstmdoctor"  # the array that holds, as JSON, what a saved file records besides its arrays

@@ -5,11 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
-from lstmdoctor.load.padding import Padding, find_padding, padded, padding_beyond, runs_of, sides_of, span_of
 from lstmdoctor.load.records import Data, Expects
-from lstmdoctor.load.roles import MIN_AGREEMENT, assign_roles, input_name, is_binary
-from lstmdoctor.load.shapes import IGNORED, batch_first, fit_input, fit_target, is_time_major, is_whole
+from lstmdoctor.load.sequences.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
+from lstmdoctor.load.sequences.padding import (
+    Padding,
+    find_padding,
+    padded,
+    padding_beyond,
+    runs_of,
+    sides_of,
+    span_of,
+)
+from lstmdoctor.load.sequences.roles import MIN_AGREEMENT, assign_roles, input_name, is_binary
+from lstmdoctor.load.sequences.shapes import (
+    IGNORED,
+    batch_first,
+    fit_input,
+    fit_target,
+    is_time_major,
+    is_whole,
+)
 from lstmdoctor.options import Options
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmdoctor.load.columns import Column, blocks_of, kind_of, release, shape_of
+from lstmdoctor.load.sequences.columns import Column, blocks_of, kind_of, release, shape_of
 from lstmdoctor.options import SEED, Options, Side
 
 SIDES: tuple[Side, ...] = ("right", "left")  # on a tie, the first

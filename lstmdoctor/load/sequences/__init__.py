@@ -1,0 +1,1 @@
+"""The steps from arrays, tuples, Datasets and loaders to `Data`."""

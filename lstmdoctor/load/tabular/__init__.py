@@ -1,0 +1,1 @@
+"""The steps from a table as people save it to windows of numbers."""

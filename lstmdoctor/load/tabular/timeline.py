@@ -1,0 +1,85 @@
+"""Finds the columns that only say when a row was taken, and puts the rows in time order."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
+from pandas.tseries.api import guess_datetime_format
+
+from lstmdoctor.errors import InputError
+
+TIME_NAME = re.compile(r"(unix|date)?[ _]?(date|time)[ _]?(stamp)?|unix|ds|t", re.IGNORECASE)
+INDEX_NAME = re.compile(r"unnamed: \d+|index|idx|id|row|no\.?|step", re.IGNORECASE)
+DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}|\d[ -][a-z]{3}|[a-z]{3}\.?[ -]\d", re.IGNORECASE)
+MAX_REPEATS = 0.1  # a clock change or a double entry repeats a few dates; several series repeat most
+
+
+def bookkeeping(frame: pd.DataFrame) -> list[str]:
+    """Numeric columns that count rows or time."""
+    names = []
+    for name in frame.select_dtypes("number"):
+        steps = np.diff(frame[name].to_numpy(float))
+        counts = len(steps) > 0 and bool((steps == 1).all())
+        ordered = bool((steps >= 0).all() or (steps <= 0).all())
+        if counts or INDEX_NAME.fullmatch(name) or (ordered and TIME_NAME.fullmatch(name)):
+            names.append(name)
+    return names if len(names) < frame.shape[1] else []
+
+
+def in_time_order(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    name, times = next(((name, t) for name in frame if (t := _times(frame[name])) is not None), ("", None))
+    if times is None:
+        return frame
+    if times.isna().any():
+        line = times.isna().idxmax()
+        cell = "empty" if pd.isna(frame[name][line]) else f"{str(frame[name][line])[:30]!r}"
+        raise InputError(
+            f"line {line}: {name} is {cell}, not a date like the others; correct or remove the row"
+        )
+    ordered = times.is_monotonic_increasing or times.is_monotonic_decreasing
+    if times.duplicated().mean() > MAX_REPEATS:
+        series = _series_column(frame, times)
+        if series or not ordered:
+            raise InputError(
+                f"{name} repeats, so the table holds several series: keep the rows of one {series or 'of them'}"
+            )
+    if times.is_monotonic_increasing:
+        return frame
+    notes.append(
+        f"rows are put in order of {name}, oldest first (remove that column to keep the file's order)"
+    )
+    return frame.iloc[::-1] if ordered else frame.loc[times.sort_values(kind="stable").index]
+
+
+def _times(column: pd.Series) -> pd.Series | None:
+    if is_datetime64_any_dtype(column):
+        return column
+    if is_numeric_dtype(column):  # only a strict order shows that it is more than an hour of the day
+        steps = np.diff(column.to_numpy(float))
+        return column if TIME_NAME.fullmatch(str(column.name)) and (steps < 0).all() else None
+    first = str(column.dropna().iloc[0]) if column.count() else ""
+    if not DATE.search(first) or column.map(lambda cell: isinstance(cell, float)).mean() > 0.5:
+        return None
+    text = column.astype(str).where(column.notna())
+    with warnings.catch_warnings(action="ignore"):
+        formats = [guess_datetime_format(first, dayfirst) for dayfirst in (False, True)]
+        if re.match(r"\d{4}-\d\d-\d\d", first):
+            formats = ["ISO8601"]
+        readings = [
+            pd.to_datetime(text, format=form, errors="coerce", utc=True, dayfirst=dayfirst)
+            for form, dayfirst in dict.fromkeys((form or "mixed", bool(i)) for i, form in enumerate(formats))
+        ]
+    # Day first or month first: the reading that fits every row, and then the one that jumps about least
+    best = min(readings, key=lambda times: (times.isna().sum(), times.diff().abs().dt.days.sum()))
+    return best if best.notna().mean() > 0.5 else None
+
+
+def _series_column(frame: pd.DataFrame, times: pd.Series) -> str | None:
+    """A column of names, such as a ticker, that tells apart the rows of one date."""
+    for name in frame.select_dtypes(exclude=["number", "datetime", "datetimetz"]):
+        clock = ":" in str(frame[name].iloc[0])
+        if not clock and not pd.concat([times, frame[name]], axis=1).duplicated().any():
+            return str(name)
+    return None
