@@ -1,5 +1,6 @@
 """Helps to run code that was written for another machine, and to say where it failed."""
 
+import os
 import sysconfig
 import traceback
 from collections.abc import Callable
@@ -10,9 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _LIBRARIES = (
-    str(Path(__file__).parent.parent),
-    str(Path(torch.__file__).parent),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.join(Path(__file__).parent.parent, ""),
+    os.path.join(Path(torch.__file__).parent, ""),
+    sysconfig.get_path("stdlib"),
 )
 _FACTORIES = (torch.zeros, torch.ones, torch.empty, torch.full, torch.rand, torch.randn, torch.arange)
 
@@ -39,7 +40,7 @@ class OnDevice(TorchFunctionMode):
 
 
 def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and not filename.startswith("<frozen")
+    return not filename.startswith((*_LIBRARIES, "<frozen")) and "-packages" not in filename
 
 
 def describe(error: BaseException) -> str:

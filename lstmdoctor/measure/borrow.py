@@ -57,13 +57,13 @@ class Snapshot:
         elif isinstance(value, torch.Generator):
             state = value.get_state()
             self._undo.append(lambda: value.set_state(state))
-        elif not isinstance(value, type) and hasattr(value, "__dict__"):
-            if (
-                isinstance(value, SimpleNamespace)
-                or is_dataclass(value)
-                or type(value).__module__ in self._home
-            ):
-                self._keep_attributes(vars(value))
+        elif hasattr(value, "__dict__") and self._is_holder(value):
+            self._keep_attributes(vars(value))
+
+    def _is_holder(self, value: Any) -> bool:
+        """Whether it is the user's own kind of object, and not, say, a trainer or a logger."""
+        kind = type(value)
+        return kind is SimpleNamespace or is_dataclass(kind) or kind.__module__ in self._home
 
     def _keep_attributes(self, attributes: dict[str, Any]) -> None:
         def ours() -> dict[str, Any]:

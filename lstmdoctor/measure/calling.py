@@ -80,6 +80,8 @@ class Call:
             output = (self.arrange or arrangement(output, rows, False))(output, rows)
         if self.per_step and output.shape[1] == batch.lengths.max() < steps:  # unpacked without total_length
             output = pad_steps(output, steps)
+        if self.convention.delay and batch.y is not None:
+            output = torch.cat([torch.zeros_like(output[:, :1]), output], dim=1)[:, : batch.y.shape[1]]
         return output if order is None else output[order.argsort()]
 
     def _sorted(self, batch: Batch) -> tuple[Batch, Tensor | None]:
@@ -110,6 +112,8 @@ class Call:
             return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else whole, copy=True)
 
         batch = _mapped(batch, cast)._replace(lengths=batch.lengths.clone())
+        if convention.mask_marks_padding:
+            batch = batch._replace(real=~batch.real)
         if not keep_state:
             self.start.restore()
         with ExitStack() as stack:
@@ -117,7 +121,12 @@ class Call:
                 stack.enter_context(OnDevice(weight.device))
             if convention.resize:
                 self._resize(batch, stack, keep_state)
-            if "targets" in convention.roles:
+            if "targets" in convention.roles and batch.y is not None:
+                y = batch.y if batch.y.is_floating_point() else batch.y.clamp_min(0)  # -100 marks padding
+                if convention.start:
+                    y = y.roll(1, dims=1)
+                    y[:, 0] = convention.start(batch)
+                batch = batch._replace(y=y)
                 self._override(FORCING_RATIO.fullmatch, float, 1.0, stack)
             arguments = {name: choice.make(batch) for name, choice in convention.arguments.items()}
             first = convention.wrap.make(batch._replace(x=convention.form.make(batch.x)))
@@ -154,9 +163,9 @@ def _fit_state(module: nn.Module, arguments: tuple[Any, ...], rows: int) -> tupl
     if len(arguments) < 2 or arguments[1] is None:
         return None
     x, state = arguments[:2]
-    if isinstance(module, nn.RNNBase) and not isinstance(x, PackedSequence):
-        if x.ndim < 3 or x.shape[not module.batch_first] != rows:
-            return None  # the layer takes another axis for the batch: a fault, not a size to adapt to
+    padded = isinstance(module, nn.RNNBase) and not isinstance(x, PackedSequence)
+    if padded and (x.ndim < 3 or x.shape[not module.batch_first] != rows):
+        return None  # the layer takes another axis for the batch: a fault, not a size to adapt to
 
     def fit(part: Tensor) -> Tensor:
         return part.index_select(-2, torch.arange(rows, device=part.device) % part.shape[-2])

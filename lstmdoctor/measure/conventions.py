@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lstmdoctor.errors import InputError
+from lstmdoctor.load.layers import recurrent_modules
 from lstmdoctor.load.records import Batch
 
 # By parameter name; the first match decides.
@@ -54,6 +55,9 @@ class Convention:
     resize: bool = False  # the model has a fixed batch size, which is overridden
     sort: bool = False
     redirect: bool = False  # the code names a device that the model is not on
+    mask_marks_padding: bool = False
+    delay: bool = False  # the output at one step answers to the target of the next
+    start: Callable[[Batch], Tensor | int] | None = None  # the decoder's first input, ahead of the targets
 
     @property
     def roles(self) -> set[str]:
@@ -66,10 +70,6 @@ PLAIN = Choice("x", lambda b: b.x)
 
 def role_of(name: str) -> str | None:
     return next((role for role, pattern in ROLES.items() if re.search(pattern, name.lower())), None)
-
-
-def recurrent_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, nn.RNNBase | nn.RNNCellBase)]
 
 
 def forms(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Iterator[Form]:
@@ -171,7 +171,7 @@ class Arguments:
             options = [lengths, lengths._replace(make=lambda b: b.lengths.to(b.x.device))]
             options.append(given(lambda b: b.x.shape[1], "the number of steps", "steps"))
         elif role == "mask":
-            real = given(lambda b: laid_out(b.real), "True at real steps")
+            real = given(lambda b: laid_out(b.real), "a mask of the padding")
             options = [real, real._replace(make=lambda b: laid_out(b.real).float())]
             options.append(real._replace(make=lambda b: b.real[..., None].float()))
         elif role == "state":
@@ -206,7 +206,7 @@ class Arguments:
             return state[place] if parts > 1 and isinstance(state, tuple | list) else state
 
         def zeros(b: Batch) -> Any:
-            layer = recurrent_modules(self.model)[0]
+            layer: Any = next(iter(recurrent_modules(self.model)))
             depth = (layer.num_layers * (1 + layer.bidirectional),) if isinstance(layer, nn.RNNBase) else ()
             h = next(layer.parameters()).new_zeros(*depth, len(b.x), layer.hidden_size)
             return part((h, h.clone()) if isinstance(layer, nn.LSTM | nn.LSTMCell) else h)

@@ -61,13 +61,17 @@ def packing_cause(error: BaseException) -> str | None:
 
 
 def explained(error: BaseException, shape: tuple[int, ...]) -> Exception:
+    """`shape` is that of one sequence."""
+    if isinstance(error, InputError):
+        return error
     if cause := packing_cause(error):
         return PackingFailed(cause, describe(error))
+    given = f"a batch of shape ({', '.join(map(str, ('N', *shape)))})"
     advice = "if the model is called in a special way, use examine(model, data, forward=lambda model, x: ...)"
     if isinstance(error, Misshapen):
-        return InputError(f"for an input of shape {shape}, forward() {error}\nFix: {advice}")
+        return InputError(f"for {given}, forward() {error}\nFix: {advice}")
     for pattern, fix in FIXES.items():
         if match := re.search(pattern, str(error)):
             advice = match.expand(fix)
             break
-    return InputError(f"forward() failed on an input of shape {shape}: {describe(error)}\nFix: {advice}")
+    return InputError(f"forward() failed on {given}: {describe(error)}\nFix: {advice}")

@@ -3,8 +3,7 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,18 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Batch, Data
+from lstmdoctor.measure import doubts
 from lstmdoctor.measure.borrow import Snapshot, seeded
 from lstmdoctor.measure.calling import Call
 from lstmdoctor.measure.conventions import PLAIN, Arguments, Choice, Convention, Form, forms, role_of
-from lstmdoctor.measure.failures import WRONG_DEVICE, explained, packing_cause
+from lstmdoctor.measure.failures import WRONG_DEVICE, PackingFailed, explained, packing_cause
 
 
 class Runner:
     """`runner(batch)` gives the model's main output, batch first. Make it inside `borrowed`.
 
-    The calling convention is found on first use, by trials on a few rows. Hooks that are added after the
-    runner is made do not see those trials.
+    The calling convention is found on first use, by trials on a few rows. Read `notes` before capturing
+    the model's calls, so that the trials are not captured too.
     """
 
     def __init__(
@@ -33,7 +34,6 @@ class Runner:
         self.model, self.data = model, data
         self._forward, self._as_given = forward, as_given
         self._start = Snapshot(model, state_only=True)
-        self._hooks = {module: _hooks_of(module) for module in model.modules()}
         self.layout_in_doubt = False  # the model runs time-major, and nothing shows whether that was meant
 
     def __call__(self, batch: Batch, keep_state: bool = False) -> Tensor:
@@ -45,14 +45,19 @@ class Runner:
             if not call.convention.sort and packing_cause(error) == "unsorted" and not self._as_given:
                 call.convention = replace(call.convention, sort=True)
                 return self(batch, keep_state)
-            raise explained(error, tuple(batch.x.shape)) from error
+            raise explained(error, batch.x.shape[1:]) from error
 
     @property
     def notes(self) -> list[str]:
         convention = self.call.convention
         notes = [choice.note for choice in (convention.wrap, *convention.arguments.values())]
-        notes += [convention.form.note, "the model's fixed batch size is overridden" * convention.resize]
-        notes += ["each batch is sorted by length, as the model's packing demands" * convention.sort]
+        notes += [
+            convention.form.note,
+            "the model's fixed batch size is overridden" * convention.resize,
+            "each batch is sorted by length, as the model's packing demands" * convention.sort,
+            "the mask is True at padded steps" * convention.mask_marks_padding,
+            "the decoder's input lags the targets by one step" * bool(convention.delay or convention.start),
+        ]
         return [f"{note} (change with forward=)" for note in notes if note]
 
     @property
@@ -73,9 +78,7 @@ class Runner:
     def call(self) -> Call:
         if self._forward:
             return self._call_through(self._forward)
-        with ExitStack() as stack, seeded(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            for module, hooks in self._hooks.items():
-                stack.callback(_set_hooks, module, _set_hooks(module, hooks))
+        with seeded(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             return self._search()
 
     def _new_call(self, convention: Convention, function: Callable[..., Any] | None = None) -> Call:
@@ -140,34 +143,46 @@ class Runner:
             raise
         return call
 
-    def _search(self) -> Call:
-        sample = self._sample()
+    def _first(self, conventions: Iterable[Convention], sample: Batch) -> Call:
         errors: list[Exception] = []
-        conventions = self._conventions(sample)
         for convention in conventions:
             try:
-                call = self._try(convention, sample)
+                return self._try(convention, sample)
+            except InputError:
+                raise
             except Exception as error:
-                errors.append(error)
-                if packing_cause(error) in ("zero", "beyond") and convention.wrap is PLAIN:
-                    break  # the call was right, and another layout would only hide the fault
-            else:
-                return call
+                errors += [error] if convention.wrap is PLAIN else []
         packing = (error for error in errors if packing_cause(error) in ("zero", "beyond", "device"))
-        error = next(packing, errors[0])
-        raise explained(error, tuple(sample.x.shape)) from error
+        cause = next(packing, errors[0])
+        raise explained(cause, self.data.x.shape[1:]) from cause
 
+    def _search(self) -> Call:
+        sample = self._sample()
+        call = self._first(self._conventions(sample), sample)
+        if self._as_given or call.convention.form.one_by_one:
+            return call
+        try:
+            call = self._with_right_layout(call, sample)
+            call = doubts.with_right_mask(call, sample) if self.data.padded else call
+            return doubts.with_honest_teacher(call, sample, self.data)
+        except Exception as error:
+            raise explained(error, self.data.x.shape[1:]) from error
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "forward")
-
-
-def _hooks_of(module: nn.Module) -> dict[str, Any]:
-    found = {name: vars(module)[name] for name in _HOOKS if name in vars(module)}
-    return {name: value.copy() if isinstance(value, dict) else value for name, value in found.items()}
-
-
-def _set_hooks(module: nn.Module, hooks: dict[str, Any]) -> dict[str, Any]:
-    """Returns those that it replaced."""
-    replaced = {name: vars(module).pop(name) for name in _HOOKS if name in vars(module)}
-    vars(module).update(hooks)
-    return replaced
+    def _with_right_layout(self, call: Call, sample: Batch) -> Call:
+        """A time-major tagger and one that forgot batch_first are the same code. Only training differs."""
+        if call.convention.form.time_major or all(
+            getattr(m, "batch_first", True) for m in self.model.modules()
+        ):
+            return call
+        if not doubts.mixes_rows(call, sample):
+            return call
+        others = (c for c in self._conventions(sample) if c.form.time_major and not c.form.one_by_one)
+        try:
+            turned = self._first(others, sample)
+        except (InputError, PackingFailed):
+            return call
+        if doubts.mixes_rows(turned, sample):
+            return call
+        better = doubts.fits_better(turned, call, self.data)
+        self.layout_in_doubt = better is None
+        return call if better is False else turned

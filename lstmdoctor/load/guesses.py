@@ -1,0 +1,79 @@
+"""First values for a constructor's arguments: from the script, and from their names."""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lstmdoctor.load.plain import NotPlain
+from lstmdoctor.load.source import Script
+
+
+def script_arguments(script: Script, name: str, signature: inspect.Signature) -> dict[str, Any]:
+    """The plain values on which all of the script's own calls of `name` agree."""
+    calls = []
+    for statement in script.statements:
+        local = {
+            node.id if isinstance(node, ast.Name) else node.arg
+            for node in ast.walk(statement.node)
+            if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        }
+        for call in ast.walk(statement.node):
+            if isinstance(call, ast.Call) and getattr(call.func, "id", None) == name:
+                values: dict[str, Any] = {}
+                named = [(keyword.arg, keyword.value) for keyword in call.keywords]
+                for key, node in [*zip(signature.parameters, call.args, strict=False), *named]:
+                    if isinstance(node, ast.Starred):
+                        break
+                    if not local & {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}:
+                        with suppress(NotPlain, Exception):
+                            value = script.evaluate(node, statement)
+                            values.update({key: value} if key else value)
+                calls.append(values)
+    first = calls[0] if calls else {}
+    return {k: v for k, v in first.items() if all(k in call and repr(call[k]) == repr(v) for call in calls)}
+
+
+def script_constant(script: Script, name: str) -> Iterator[Any]:
+    """The script's global that goes by an argument's name, if it is plain."""
+    for key in script.bindings:
+        if key.lower() == name.lower():
+            with suppress(Exception):
+                if not callable(value := script.value(key)) and not inspect.ismodule(value):
+                    yield value
+
+
+def by_name(name: str, tensors: Mapping[str, Tensor]) -> list[Any]:
+    """Values to try for an argument, likeliest first; none if its name says nothing."""
+    inputs = [t for key, t in tensors.items() if re.search(r"weight_ih(_l\d+)?$", key)]
+    hidden = [t.shape[1] for key, t in tensors.items() if re.search(r"weight_hh(_l0)?$", key)]
+    layers = [int(match[1]) + 1 for key in tensors if (match := re.search(r"weight_ih_l(\d+)$", key))]
+    matrices = {key: t for key, t in tensors.items() if t.ndim == 2 and not re.search("weight_[ih]h", key)}
+    tables = [t for key, t in matrices.items() if key.removesuffix("weight") + "bias" not in tensors][:1]
+    outputs = [len(t) for t in matrices.values()]
+    blank = [int(row) for table in tables for row in (~table.any(dim=1)).nonzero()[:1]]
+    guesses: dict[str, list[Any]] = {
+        r"^device$": [torch.device("cpu")],
+        r"drop|^p$": [0.1],  # not 0, which would hide dropout that stays on in eval mode
+        r"pad.*(id|index|token)": blank or [0],
+        r"^batch_first$": [True],
+        r"^(batch_?size|bs)$": [1],
+        r"bidir|^bi$": [any(key.endswith("_reverse") for key in tensors)] if tensors else [],
+        r"matrix|pretrained|vectors|weights?$|embeddings$": [
+            v for t in tables for v in (t.clone(), t.numpy())
+        ],
+        r"(rnn|cell|model)_?(type|name)|^(cell|mode|rnn)$": ["LSTM", "lstm", "GRU", "gru"] if tensors else [],
+        r"(sizes|dims)$": [hidden, outputs[:-1]] if tensors else [],
+        r"vocab|n_?(tok|words|chars)|num_emb": [len(t) for t in tables] + outputs[-1:],
+        r"emb": [t.shape[1] for t in tables],
+        r"hid|units|(lstm|rnn)_(size|dim)|d_model": hidden[:1],
+        r"layer|depth": [max(layers, default=1)] if tensors else [],
+        r"out|class|label|tag|target": outputs[-1:],
+        r"^n?_?in|feat": [t.shape[1] for t in inputs[:1]],
+    }
+    return next((values for pattern, values in guesses.items() if re.search(pattern, name.lower())), [])
