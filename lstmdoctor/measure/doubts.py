@@ -11,7 +11,7 @@ from lstmdoctor.errors import Unavailable
 from lstmdoctor.load.records import Batch, Data
 from lstmdoctor.measure.answers import Answers, problem_of
 from lstmdoctor.measure.calling import Call
-from lstmdoctor.measure.probes import outputs, spread_rows, with_new_content
+from lstmdoctor.measure.experiments import outputs, spread_rows, with_new_content
 from lstmdoctor.measure.skill import saved
 from lstmdoctor.options import Options
 
