@@ -1,41 +1,67 @@
 """Opens a model file of any supported format, without running anything from it."""
 
 import contextlib
-import re
+import importlib.util
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lstmdoctor.errors import InputError, NoRecurrentLayer
+from lstmdoctor.errors import InputError
 from lstmdoctor.load.formats import sniff, torch_file
-from lstmdoctor.load.formats.state import find_weights
+from lstmdoctor.load.formats.effective import in_torch_terms
+from lstmdoctor.load.formats.facts import add_facts
+from lstmdoctor.load.formats.handwritten import adopt_cells
+from lstmdoctor.load.formats.limits import check_unpacked
+from lstmdoctor.load.formats.state import bare_name, choose, find_weights, natural_key
 from lstmdoctor.load.records import Checkpoint
+
+_EXTRAS = {"keras": ("h5py", "keras"), "hdf5": ("h5py", "keras"), "onnx": ("onnx", "onnx")}  # module, extra
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    root = read_pickled(path)
-    found = find_weights(root, path)
-    if not found:
-        raise NoRecurrentLayer(f"{path} holds no model weights")
-    best = min(found, key=lambda weights: (not weights.recurrent, weights.spare))
-    tensors = {
-        re.sub(r"^(module\.|_orig_mod\.)+", "", name): value.detach()
-        for name, value in best.values.items()
-        if isinstance(value, torch.Tensor)
-    }
-    return Checkpoint(str(path), tensors)
+    with _reading(path):
+        kind = sniff.format_of(path)
+        if kind not in _EXTRAS:
+            return interpret(read_pickled(path), path)
+        module, extra = _EXTRAS[kind]
+        if importlib.util.find_spec(module) is None:
+            raise InputError(f"{path} needs {module} to be read: pip install 'lstmdoctor[{extra}]'")
+        if kind == "onnx":
+            from lstmdoctor.load.formats import onnx_file
+
+            return onnx_file.read(path)
+        from lstmdoctor.load.formats import keras_file
+
+        return keras_file.read(path, zipped=kind == "keras")
 
 
 def read_pickled(path: Path) -> Any:
-    """What a torch file or a pickle holds: containers, tensors, NumPy arrays, and a `Record` for the rest."""
+    """What a torch, safetensors or pickle file holds: containers, tensors, arrays, and a `Record` for the rest."""
     with _reading(path):
         kind = sniff.format_of(path)
-        if kind not in ("torch", "legacy", "pickle"):
-            raise InputError(f"{path} is not a file that torch.save wrote")
+        if kind in _EXTRAS:
+            raise InputError(f"{path} is a Keras or ONNX file, not one that torch.save wrote")
+        if kind == "safetensors":
+            from safetensors.torch import load
+
+            check_unpacked(path.stat().st_size, path)
+            tensors = load(path.read_bytes())
+            return {
+                name: tensors[name] for name in sorted(tensors, key=natural_key)
+            }  # the format keeps no order
         return torch_file.read_zip(path) if kind == "torch" else torch_file.read_stream(path)
+
+
+def interpret(root: Any, path: Path) -> Checkpoint:
+    """The model in what `read_pickled` returned. Tensors that need no conversion share their memory with it."""
+    model, notes = choose(find_weights(root, path), path)
+    modules = {bare_name(f"{name}.")[:-1]: module for name, module in model.modules.items()}
+    checkpoint = in_torch_terms(model.values, path)
+    checkpoint.notes[:0] = notes
+    adopt_cells(checkpoint, modules)
+    add_facts(checkpoint, root, model, modules)
+    return checkpoint
 
 
 def looks_like_checkpoint(path: Path) -> bool:

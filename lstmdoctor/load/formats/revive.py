@@ -3,7 +3,7 @@
 import collections
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -166,7 +166,7 @@ def _plain_value(record: Record, args: tuple[Any, ...]) -> Any:
             vars(namespace).update(record.attributes)
             return namespace
         case "pathlib.PosixPath" | "pathlib._local.PosixPath", _:
-            return PurePath(*args)
+            return Path(*args)
         case "copyreg._reconstructor" | "copy_reg._reconstructor", (Record(kind=kind), *_):
             record.kind = kind  # how protocols 0 and 1 spell an object
     return record

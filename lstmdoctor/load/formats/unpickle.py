@@ -4,13 +4,17 @@ import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, NoReturn
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.formats.limits import check_nesting
 
 MAX_TUPLE_ITEMS = 2**25
 STORAGE = "stored tensor data"
+
+
+class NotSaveable(Exception):
+    """A record is only the trace of an object, and cannot take its place in a file."""
 
 
 @dataclass(eq=False, repr=False)
@@ -25,6 +29,9 @@ class Record:
 
     def __repr__(self) -> str:
         return f"<{self.kind}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise NotSaveable(self.kind)
 
     def __call__(self, *args: Any) -> "Record":
         return Record(self.kind, args)
