@@ -40,6 +40,7 @@ WIDTH = 6.4  # inches, as are the margins: narrow enough to be read on a phone
 TOP, BOTTOM, RIGHT = 0.7, 0.56, 0.25
 CAPTION = 0.72  # the strip below the axes that says how to read them
 MAX_POINTS = 400
+ROUND = [1, 2, 5, 10]  # steps between ticks
 # Tokens and names in scripts that matplotlib's own font lacks
 OTHER_SCRIPTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI", "Arial Unicode MS")
 
@@ -79,21 +80,19 @@ def _style() -> dict[str, Any]:
 
 
 def panels(
-    xlabel: str, ylabel: str, rows: int = 1, columns: int = 1, height: float = 3.3, left: float = 0.85
+    xlabel: str, ylabel: str, rows: int = 1, columns: int = 1, height: float = 3.3, left: float = 0.92
 ) -> tuple[Figure, list[Axes]]:
     """A figure with a grid of axes, row by row, under one pair of axis labels. Sizes are in inches."""
     total = height + CAPTION
     figure = Figure(figsize=(WIDTH, total), dpi=DPI)
     bottom, top = (CAPTION + BOTTOM) / total, 1 - TOP / total
-    grid = figure.add_gridspec(
-        rows, columns, left=left / WIDTH, right=1 - RIGHT / WIDTH, bottom=bottom, top=top, wspace=0.14
-    )
+    figure.subplots_adjust(left / WIDTH, bottom, 1 - RIGHT / WIDTH, top, wspace=0.14)
     figure.text((left + WIDTH - RIGHT) / 2 / WIDTH, (CAPTION + 0.1) / total, xlabel, ha="center")
     figure.text(0.1 / WIDTH, (bottom + top) / 2, ylabel, va="center", rotation=90)
-    all_axes = [figure.add_subplot(grid[index]) for index in range(rows * columns)]
+    all_axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for axes in all_axes:
-        axes.xaxis.set_major_locator(MaxNLocator(6 if columns == 1 else 2, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(6 // columns or 1, steps=ROUND, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=ROUND))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, digits=5)))
             axis.set_label_coords(0, 0)  # or matplotlib measures every tick to place the unused label
@@ -169,9 +168,9 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def short(name: str, limit: int) -> str:
-    """A user's name or token, cut at the front, since layers' names differ at the end."""
-    name = plain(name)
-    return name if len(name) <= limit else "…" + name[1 - limit :]
+    """A user's name or token, cut in the middle, since layers' names differ at the end."""
+    name, half = plain(name), (limit - 1) // 2
+    return name if len(name) <= limit else f"{name[:half]}…{name[-half:]}"
 
 
 def to_png(figure: Figure, title: str, reading: str, signature: str) -> bytes:

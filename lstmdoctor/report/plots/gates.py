@@ -23,28 +23,31 @@ from lstmdoctor.results import Diagnosis, LayerSummary
 def gates_by_step(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
     if not layer.gates:
         return None
-    figure, panels = canvas.panels("step", "value", columns=len(layer.gates), height=3.0)
-    lowest = -1 if "candidate" in layer.gates else 0
-    for axes, (name, gate) in zip(panels, layer.gates.items(), strict=True):
+    names = [name for name in (*CELLS[layer.cell].gates, "candidate") if name in layer.gates]
+    figure, panels = canvas.panels("step", "value", columns=len(names), height=3.0, left=0.75)
+    figure.subplots_adjust(right=0.94)
+    for axes, name in zip(panels, names, strict=True):
+        gate = layer.gates[name]
         steps = len(gate.step_mean)
         x = canvas.shrink(np.arange(1.0, steps + 1))
         mean, std = (canvas.shrink(canvas.finite(values)) for values in (gate.step_mean, gate.step_std))
         if steps == 1:
             x, mean, std = np.array([0.5, 1.5]), mean.repeat(2), std.repeat(2)
-        floor = -1 if name == "candidate" else 0
-        ceiling = np.inf if layer.cell == "rnn" else 1  # a ReLU cell has none
-        band = (mean - std).clip(floor, ceiling), (mean + std).clip(floor, ceiling)
-        axes.axhspan(floor, 1, color="#f4f6f8", linewidth=0)
+        low = -1 if name == "candidate" else 0
+        high = np.fmax.reduce(mean + std, initial=1) if (mean > 1.001).any() else 1  # a ReLU has no limit
+        band = (mean - std).clip(low, high), (mean + std).clip(low, high)
         axes.fill_between(x, *band, color=SLICE_COLOURS[name], alpha=0.3, linewidth=0)
-        axes.plot(x, mean, color=SLICE_COLOURS[name])
-        axes.set(title=name, xlim=(min(x[0], 1), max(x[-1], steps)))
-        axes.set_xticks(sorted({1, steps}))
-        first, *_, last = axes.get_xticklabels() * 2
+        axes.plot(x, mean, color=SLICE_COLOURS[name], clip_on=False)
+        axes.set(title=name, facecolor="#f4f6f8", xlim=(min(x[0], 1), max(x[-1], steps)), ylim=(low, high))
+        ticks = axes.set_xticks(sorted({1, steps}))
         if steps > 1:  # inwards, clear of the next panel's
-            first.set_horizontalalignment("left")
-            last.set_horizontalalignment("right")
-        if len(panels) > 1:
-            axes.set(ylim=(lowest - 0.04, 1.04), yticks=[lowest, 0, 0.5, 1] if axes is panels[0] else [])
+            ticks[0].label1.set_horizontalalignment("left")
+            ticks[1].label1.set_horizontalalignment("right")
+        if axes is panels[0] or name == "candidate":
+            axes.set_yticks([low, 0.5 + low / 2, 1] if high == 1 else [0, round(high)])
+            axes.yaxis.set_ticks_position("left" if axes is panels[0] else "right")
+        else:
+            axes.set_yticks([])
     return figure
 
 
