@@ -26,23 +26,24 @@ PROBE_CELLS = 20_000
 SUMMARY = re.compile(r"(grand |sub-?)?(totals?|sum|mean|average)\b.{0,20}", re.IGNORECASE)
 
 
-def read_table(path: Path) -> pd.DataFrame:
+def read_table(path: Path, sparse: bool = False) -> pd.DataFrame:
     """The data rows, indexed by their line in the file, without title, units, empty or total rows.
 
-    Empty cells are NaN. A column of numbers that also holds some text has dtype object and keeps both.
-    `attrs["notes"]` lists what was left out.
+    Empty cells are NaN. With `sparse`, as a loss log needs, they are None, and NaN is a cell that says so.
+    A column of numbers that also holds some text keeps both. `attrs["notes"]` lists what was left out.
     """
     with reading(path), warnings.catch_warnings(action="ignore"):
         kind = data_format(path)
         if kind == "parquet":
-            return from_frame(_read_parquet(path))
+            frame = from_frame(_read_parquet(path))
+            return frame.astype(object).where(frame.notna(), None) if sparse else frame
         if kind == "excel":
-            return _read_text(io.StringIO(_sheet_as_text(path)), path)
+            return _read_text(io.StringIO(_sheet_as_text(path)), path, sparse)
         if kind != "text":
             raise InputError(f"{path} is not a table")
         _check_size(path.stat().st_size, MAX_BYTES, "bytes", path)
         with path.open(encoding="utf-8-sig", errors="replace") as stream:
-            return _read_text(stream, path)
+            return _read_text(stream, path, sparse)
 
 
 def from_frame(frame: pd.DataFrame | pd.Series | np.ndarray) -> pd.DataFrame:
@@ -82,7 +83,7 @@ def _sheet_as_text(path: Path) -> str:
     return str(fullest.to_csv(sep="\t", header=False, index=False, lineterminator="\n"))
 
 
-def _read_text(stream: IO[str], path: Path) -> pd.DataFrame:
+def _read_text(stream: IO[str], path: Path, sparse: bool) -> pd.DataFrame:
     separator, header, start, body = layout_of(_first_lines(stream, path))
     if not any(map(any, body)):
         raise InputError(f"{path} has no rows of data")
@@ -101,6 +102,8 @@ def _read_text(stream: IO[str], path: Path) -> pd.DataFrame:
             dtype=str if mark == "," else None,
             skipinitialspace=separator != "\t",
             skip_blank_lines=False,
+            keep_default_na=not sparse,
+            na_values=[""],
             low_memory=False,
         )
     except pd.errors.ParserError as error:
@@ -111,9 +114,21 @@ def _read_text(stream: IO[str], path: Path) -> pd.DataFrame:
         raise InputError(f"{path}: {fault}") from error
     frame.index = pd.RangeIndex(start + 1, start + 1 + len(frame))
     frame = _named(frame, header, path)
-    for name in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[name] = to_numbers(frame[name], mark)
-    return _without_summaries(frame, path)
+    cells = {name: to_numbers(frame[name], mark) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    filled = frame.drop(columns=list(cells)).notna().any(axis=1)
+    for name, column in cells.items():
+        frame[name] = _typed(column)
+        filled |= np.not_equal(column.to_numpy(), np.array(None))
+    frame = _without_summaries(frame[filled], path)
+    if sparse:
+        for name in frame:
+            frame[name] = cells.get(name, frame[name].astype(object).where(frame[name].notna(), None))
+    return frame
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    numbers = pd.api.types.infer_dtype(column) in ("floating", "empty")
+    return column.astype(float) if numbers else column
 
 
 def _first_lines(stream: IO[str], path: Path) -> list[str]:
@@ -153,12 +168,12 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _without_summaries(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
-    frame, notes = frame.dropna(how="all"), []
+    notes: list[str] = []
     for _ in range(10):
         if len(frame) < 2 or not _is_summary(frame):
             break
         notes.insert(0, f"line {frame.index[-1]} is a total or a footnote, and is left out")
-        frame = frame.iloc[:-1].infer_objects()
+        frame = frame.iloc[:-1].apply(lambda column: _typed(column) if column.dtype == object else column)
     if frame.empty:
         raise InputError(f"{path} has no rows of data")
     frame.attrs["notes"] = notes

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 Decimal = Literal[".", ","]
@@ -37,7 +38,7 @@ def decimal_mark(cells: Iterable[str]) -> Decimal | None:
 
 
 def to_numbers(column: pd.Series, usual: Decimal | None) -> pd.Series:
-    """A column of text as numbers if most of it is. What is not a number stays text, beside them."""
+    """A column of text as floats if most of it is numbers. Other text stays, and an empty cell is None."""
     codes, found = pd.factorize(column)
     cells = [str(cell).strip() for cell in found]
     sample = [cell for cell in cells[:: len(cells) // 200 + 1] if cell.lower() not in MISSING]
@@ -47,8 +48,7 @@ def to_numbers(column: pd.Series, usual: Decimal | None) -> pd.Series:
         mark = decimal_mark(sample) or usual
         values = [_number(cell, mark) for cell in cells]
     values.append(None)  # code -1
-    kind = object if any(isinstance(value, str) for value in values) else float
-    return pd.Series(pd.Series(values, dtype=kind).to_numpy()[codes], column.index, kind)
+    return pd.Series(np.array(values, object)[codes], column.index, object)
 
 
 def _number(cell: str, mark: Decimal | None) -> float | str | None:
