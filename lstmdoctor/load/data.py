@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lstmdoctor.errors import InputError
-from lstmdoctor.load.data_files import NOT_DATA, data_format, is_state_dict, read_tensors, reading
+from lstmdoctor.load.data_files import data_format, read_tensors, reading
 from lstmdoctor.load.records import Data, Expects
-from lstmdoctor.load.sequences.arrays import EXTRA, read_npy, read_npz, write_npz
+from lstmdoctor.load.sequences.arrays import EXTRA, Saved, read_npy, read_npz, write_npz
 from lstmdoctor.load.sequences.assemble import Assembler
 from lstmdoctor.load.sequences.batches import Examples, is_piecewise
-from lstmdoctor.load.sequences.columns import Column, Columns, columns_of
+from lstmdoctor.load.sequences.columns import Columns, columns_of, is_numeric, shape_of
 from lstmdoctor.load.sequences.roles import choose_split
 from lstmdoctor.options import Options
 
@@ -29,9 +28,9 @@ def read_data(source: Any, options: Options, expects: Expects = NOTHING, limit: 
         return _read_file(Path(source), options, expects)
     if hasattr(source, "iloc"):
         return _from_table(source, options, expects)
-    if not is_piecewise(source):
+    if not is_piecewise(source, expects):
         return _from_columns(columns_of(source), options, expects)
-    examples = Examples(source)
+    examples = Examples(source, expects)
     sample = examples.sample(limit)
     data = Assembler(options, expects, examples.batched)(sample.columns)
     data.notes += sample.notes
@@ -40,10 +39,10 @@ def read_data(source: Any, options: Options, expects: Expects = NOTHING, limit: 
 
 def stream_data(source: Any, options: Options, expects: Expects = NOTHING) -> Iterator[Data]:
     """All of the data, in chunks where it comes from a Dataset or a loader."""
-    if not is_piecewise(source):
+    if not is_piecewise(source, expects):
         yield read_data(source, options, expects)
         return
-    examples, assemble = Examples(source), Assembler(options, expects)
+    examples, assemble = Examples(source, expects), Assembler(options, expects)
     for columns in examples.chunks():
         assemble.batched = examples.batched
         yield assemble(columns)
@@ -54,23 +53,16 @@ def save_data(path: str | os.PathLike[str], data: Data) -> None:
 
 
 def _read_file(path: Path, options: Options, expects: Expects) -> Data:
+    saved, notes = None, list[str]()
     with reading(path):
         kind = data_format(path)
-        columns, header, notes = read_npz(path) if kind == "npz" else ({}, {}, [])
-        if kind == "npy":
-            columns = {"x": read_npy(path)}
-        elif kind == "pickled":
-            columns = columns_of(read_tensors(path))
-    if kind in ("text", "excel", "parquet"):
-        from lstmdoctor.load.tables import read_table
-        from lstmdoctor.load.tabular.windows import windows_of
-
-        return windows_of(read_table(path), options, expects)
-    if header:
-        return _restore(columns, header, options, expects)
-    if is_state_dict(columns):
-        raise InputError(f"{path} {NOT_DATA}")
-    data = _from_columns(columns, options, expects)
+        if kind == "npz":
+            columns, saved, notes = read_npz(path)
+        elif kind in ("npy", "pickled"):
+            columns = columns_of(read_npy(path) if kind == "npy" else read_tensors(path))
+    if kind not in ("npz", "npy", "pickled"):
+        return _from_table(path, options, expects)
+    data = _restored(columns, saved, options, expects) if saved else _from_columns(columns, options, expects)
     data.notes[:0] = notes
     return data
 
@@ -78,41 +70,34 @@ def _read_file(path: Path, options: Options, expects: Expects) -> Data:
 def _from_columns(columns: Columns, options: Options, expects: Expects) -> Data:
     stems, notes = choose_split(columns)
     columns = {stem: columns[name] for name, stem in stems.items()}
-    if options.window and len(columns) == 1 and _is_series(*columns.values(), expects):
-        return _from_table(*columns.values(), options, expects)
-    data = Assembler(options, expects)(columns)
+    lone = next(iter(columns.values())) if len(columns) == 1 and not expects.vocabulary_size else None
+    if options.window and isinstance(lone, np.ndarray) and lone.ndim in (1, 2) and is_numeric(lone):
+        data = _from_table(lone, options, expects)
+    else:
+        data = Assembler(options, expects)(columns)
+        if options.window or options.columns or options.target or options.scale or options.scale_from:
+            notes.append("the data is no table, so --window, --columns, --target and --scale are not used")
     data.notes[:0] = notes
-    if options.window or options.columns or options.target or options.scale or options.scale_from:
-        data.notes.append(
-            "the data is not a table, so --window, --columns, --target and --scale are not used"
-        )
     return data
 
 
-def _is_series(column: Column, expects: Expects) -> bool:
-    return isinstance(column, np.ndarray) and column.ndim in (1, 2) and not expects.vocabulary_size
-
-
 def _from_table(table: Any, options: Options, expects: Expects) -> Data:
-    from lstmdoctor.load.tables import from_frame  # pandas is slow to import
+    from lstmdoctor.load.tables import from_frame, read_table  # pandas is slow to import
     from lstmdoctor.load.tabular.windows import windows_of
 
-    return windows_of(from_frame(table), options, expects)
+    return windows_of(read_table(table) if isinstance(table, Path) else from_frame(table), options, expects)
 
 
-def _restore(columns: Columns, header: dict[str, Any], options: Options, expects: Expects) -> Data:
-    """What `save_data` wrote. Its padding stands unless the user overrides it."""
-    if options.pad_side or options.pad_value is not None:
-        if header["lengths_inferred"]:
-            columns.pop("lengths", None)
-    else:
-        options = replace(options, pad_side=header["pad_side"])
-    data = Assembler(options, expects)(columns)
-    return replace(
-        data,
-        lengths_inferred=data.lengths_inferred or (header["lengths_inferred"] and data.padded),
-        ragged=header["ragged"],
-        extras={name.removeprefix(EXTRA): array for name, array in data.extras.items()},
-        feature_names=tuple(header["feature_names"]),
-        scaling=header["scaling"],
-    )
+def _restored(columns: Columns, saved: Saved, options: Options, expects: Expects) -> Data:
+    """Lengths that were a guess when the file was saved remain one, and yield to the user's overrides."""
+    overridden = bool(options.pad_side) or options.pad_value is not None
+    lengths = np.asarray(columns.get("lengths", 0))
+    if overridden and (saved.lengths_inferred or (lengths == shape_of(columns.get("x", lengths))[1:2]).all()):
+        columns.pop("lengths", None)
+    side = options.pad_side or saved.pad_side
+    data = Assembler(options if overridden else replace(options, pad_side=side), expects)(columns)
+    if saved.lengths_inferred and not overridden:
+        data.lengths_inferred = True
+        data.notes.append(f"{side} padding, as guessed on saving (change with --pad-side, --pad-value)")
+    data.extras = {name.removeprefix(EXTRA): array for name, array in data.extras.items()}
+    return replace(data, ragged=saved.ragged, feature_names=tuple(saved.feature_names), scaling=saved.scaling)

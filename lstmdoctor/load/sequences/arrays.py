@@ -5,7 +5,7 @@ import os
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -14,6 +14,7 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Data
 from lstmdoctor.load.sequences.columns import Columns, as_array
 from lstmdoctor.load.sequences.roles import choose_split, has_role
+from lstmdoctor.options import Side
 
 FORMAT = 1
 HEADER = "lstmdoctor"  # the array that holds, as JSON, what a saved file records besides its arrays
@@ -26,6 +27,16 @@ MIN_MAPPED = 32 << 20  # smaller arrays are read, which also verifies their chec
 OBJECTS = "holds Python objects, which only unsafe unpickling could read: pad the sequences and add lengths"
 
 
+class Saved(NamedTuple):
+    """What `save_data` records besides the arrays."""
+
+    pad_side: Side
+    lengths_inferred: bool
+    ragged: bool
+    feature_names: list[str]
+    scaling: Any
+
+
 def read_npy(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         if _header(file)[2].hasobject:
@@ -33,7 +44,7 @@ def read_npy(path: Path) -> np.ndarray:
     return as_array(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
-def read_npz(path: Path) -> tuple[Columns, dict[str, Any], list[str]]:
+def read_npz(path: Path) -> tuple[Columns, Saved | None, list[str]]:
     """The arrays of the best split, what `save_data` recorded, and notes."""
     with zipfile.ZipFile(path) as archive:
         members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
@@ -52,22 +63,16 @@ def read_npz(path: Path) -> tuple[Columns, dict[str, Any], list[str]]:
                 columns[stem] = array
             elif has_role(stem) or len(stems) == 1:
                 raise InputError(f"{name} in {path} {OBJECTS}")
-    header = json.loads(str(columns.pop(HEADER))) if HEADER in columns else {}
-    if header and header["format"] > FORMAT:
+    if HEADER not in columns:
+        return columns, None, notes
+    header = json.loads(str(columns.pop(HEADER)))
+    if header["format"] > FORMAT:
         raise InputError(f"{path} was saved by a later lstmdoctor (data format {header['format']}): upgrade")
-    return columns, header, notes
+    return columns, Saved(*(header[name] for name in Saved._fields)), notes
 
 
 def write_npz(path: Path, data: Data) -> None:
-    header = {
-        "format": FORMAT,
-        "pad_side": data.pad_side,
-        "pad_value": data.pad_value,
-        "lengths_inferred": data.lengths_inferred,
-        "ragged": data.ragged,
-        "feature_names": data.feature_names,
-        "scaling": data.scaling,
-    }
+    header = {"format": FORMAT} | {name: getattr(data, name) for name in Saved._fields}
     arrays: dict[str, Any] = {"x": data.x, "lengths": data.lengths, HEADER: json.dumps(header)}
     arrays |= {EXTRA + name: array for name, array in data.extras.items()}
     if data.y is not None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Data, Expects
-from lstmdoctor.load.sequences.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
+from lstmdoctor.load.sequences.columns import Column, Columns, each, is_numeric, kind_of, shape_of, widths_of
 from lstmdoctor.load.sequences.padding import (
     Padding,
     find_padding,
@@ -55,8 +55,11 @@ class Assembler:
         steps, side = shape_of(x)[1], padding.side
         target = None
         if (y := parts.get("y")) is not None:
-            fill = IGNORED if kind_of(y) == "i" and len(shape_of(y)) == 2 else 0
+            fill = IGNORED if kind_of(y) == "i" and len(shape_of(y)) == 2 else 0 if is_numeric(y) else ""
             target = fit_target(padded(y, side, fill), steps, self.expects, notes)
+        taken = set(self.roles.values())
+        if "mask" in parts and not _marks_only_padding(parts["mask"], lengths):
+            taken.remove(self.roles["mask"])  # the model may want its holes too
         return Data(
             padded(x, side, padding.step),
             lengths,
@@ -69,7 +72,7 @@ class Assembler:
             extras={
                 key: padded(column, side, 0)
                 for key, column in columns.items()
-                if key not in self.roles.values() and is_numeric(column) and shape_of(column)[:1] == (len(x),)
+                if key not in taken and is_numeric(column) and shape_of(column)[:1] == (len(x),)
             },
             notes=notes,
         )
@@ -150,25 +153,31 @@ def _from_mask(x: Column, mask: Column, options: Options) -> tuple[np.ndarray, P
         raise InputError(f"the mask must be {shape[:2]} zeros and ones, but it has shape {shape_of(mask)}")
     if np.prod(shape_of(mask)[2:]) > 1:  # missing values by feature, not padding
         return None
-    inverse = [row == 0 for row in mask] if isinstance(mask, list) else mask == 0
     readings = []
-    for real in (mask, inverse):
+    for real in (mask, each(mask, np.logical_not)):
         spans = {side: span_of(real, side) for side in sides_of(options)}
         side = min(spans, key=lambda side: int(spans[side].sum()))
         if spans[side].all():
             padding, agreement = padding_beyond(x, spans[side], (side,))
-            if real is mask or (spans[side] < widths_of(x)).any() or not readings:
-                readings.append((agreement >= MIN_AGREEMENT, spans[side], padding))
+            shown = agreement >= MIN_AGREEMENT and (spans[side] < widths_of(x)).any()
+            readings.append((shown, spans[side], padding))
     if not readings:
         raise InputError(f"the mask leaves sequence {span_of(mask, 'right').argmin()} no real step")
     return max(readings, key=lambda reading: reading[0])[1:]
+
+
+def _marks_only_padding(mask: Column, lengths: np.ndarray) -> bool:
+    marked = np.array([np.count_nonzero(row) for row in mask])
+    return len(shape_of(mask)) > 1 and bool(
+        (marked == lengths).all() or (widths_of(mask) - marked == lengths).all()
+    )
 
 
 def _from_target(x: Column, y: Column, options: Options) -> tuple[np.ndarray, Padding] | None:
     """Per-step targets that the loss skips mark the padding, even where the pad value is also a real one."""
     if options.pad_value is not None or kind_of(y) != "i" or shape_of(y) != shape_of(x)[:2]:
         return None
-    scored = [row >= 0 for row in y] if isinstance(y, list) else y >= 0
+    scored = each(y, lambda targets: targets >= 0)
     for side in sides_of(options):
         lengths = span_of(scored, side)
         if lengths.all() and lengths.min() < lengths.max() and (lengths < widths_of(x)).any():

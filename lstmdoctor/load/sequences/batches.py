@@ -1,5 +1,6 @@
 """Reads Datasets, DataLoaders and other iterables one example at a time."""
 
+import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.sequences.columns import Columns, columns_of, fields_of, gather, shape_of
-from lstmdoctor.load.sequences.roles import input_name
+from lstmdoctor.load.records import Expects
+from lstmdoctor.load.sequences.columns import Columns, columns_of, fields_of, gather, is_numeric, shape_of
+from lstmdoctor.load.sequences.roles import has_role, input_name
 from lstmdoctor.load.sequences.shapes import batch_first, is_time_major
 from lstmdoctor.options import SEED
 
@@ -33,10 +35,9 @@ class Sample(NamedTuple):
 class Examples:
     """The examples of a source that is read piece by piece."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    def __init__(self, source: Any, expects: Expects) -> None:
+        self.source, self.expects = source, expects
         self.batched = isinstance(source, DataLoader) and source.batch_sampler is not None
-        self.time_major: bool | None = None
 
     def sample(self, limit: int | None) -> Sample:
         """A uniform sample of at most `limit` examples, in the source's order."""
@@ -96,63 +97,64 @@ class Examples:
             source = map(source.__getitem__, range(len(source)) if rows is None else rows)
         items = iter(source)
         first = list(islice(items, 1))
-        self.batched = self.batched or any(map(is_batch, first))
+        if not _is_indexed(self.source) or isinstance(self.source, list):
+            self.batched = self.batched or any(_is_batch(item, self.expects) for item in first)
         if self.batched:
             yield from self._unbatch(chain(first, items), size)
         else:
             yield from map(fields_of, chain(first, items))
 
     def _unbatch(self, batches: Iterable[Any], size: int | None) -> Iterator[Example]:
-        tables = (
-            columns_of(
-                tuple(batch)
-                if isinstance(batch, list) and size and len(batch) < min(size, 4) and _parts(batch)
-                else batch
-            )
-            for batch in batches
-        )
-        held = []
+        stacked = getattr(self.source, "collate_fn", None) is default_collate  # then a list is never ragged
+
+        def split(batch: Any) -> Columns:
+            fields = stacked and isinstance(batch, list) and getattr(batch[0], "ndim", 0) > 1
+            return columns_of(tuple(batch) if fields else batch)
+
+        tables, held, time_major = map(split, batches), [], None
         for columns in islice(tables, 8):  # a batch as wide as it is long does not show its layout
             held.append(columns)
-            self.time_major = is_time_major(columns, input_name(columns), size)
-            if self.time_major is not None:
+            if (time_major := is_time_major(columns, input_name(columns), size)) is not None:
                 break
-            size = None if len(held) > 1 else size
         for columns in chain(held, tables):
             name = input_name(columns)
-            if self.time_major and isinstance(columns[name], np.ndarray):
+            if time_major and isinstance(columns[name], np.ndarray):
                 columns = batch_first(columns, name)
             rows = shape_of(columns[name])[:1]
-            parts = {key: column for key, column in columns.items() if shape_of(column)[:1] == rows != ()}
-            if name not in parts or len(parts) == 1 < sum(map(bool, map(shape_of, columns.values()))):
+            if not rows:
+                raise InputError("a batch of the data holds no array of numbers")
+            parts = {key: column for key, column in columns.items() if shape_of(column)[:1] == rows}
+            if len(parts) == 1 and any(
+                shape_of(columns[key]) for key in columns if key != name and has_role(key)
+            ):
                 shapes = " and ".join(str(shape_of(column)) for column in columns.values())
                 raise InputError(f"the parts of a batch do not match row for row: shapes {shapes}")
             for row in range(rows[0]):
                 yield {key: column[row] for key, column in parts.items()}
 
 
-def _parts(batch: list[Any]) -> bool:
-    return len({np.shape(part)[:1] for part in batch if isinstance(part, torch.Tensor)}) == 1
-
-
-def is_piecewise(source: Any) -> bool:
+def is_piecewise(source: Any, expects: Expects) -> bool:
     """Whether this is a Dataset, a loader, a generator or a list of batches."""
-    if isinstance(source, list) and source:
-        alike = len({type(item) for item in source}) == 1
-        return alike and is_batch(source[0]) and (len(source) > 3 or not hasattr(source[0], "shape"))
-    if isinstance(source, list | tuple | Mapping | str | bytes) or hasattr(source, "__array__"):
+    if isinstance(source, list) and len({type(item) for item in source}) == 1:
+        shapes = [item.shape for item in source[:4] if hasattr(item, "shape")]
+        if shapes:  # [x, y] has ranks that differ, or one number of rows
+            pair = len(shapes) == 2 and shapes[0][:1] == shapes[1][:1]
+            if pair or len({len(shape) for shape in shapes}) > 1:
+                return False
+        return _is_batch(source[0], expects)
+    if isinstance(source, list | tuple | Mapping | str | bytes | os.PathLike) or hasattr(source, "__array__"):
         return False
     return isinstance(source, Iterable) or _is_indexed(source)
 
 
-def is_batch(item: Any) -> bool:
+def _is_batch(item: Any, expects: Expects) -> bool:
+    """Whether an item holds several sequences, rather than one."""
     fields = fields_of(item)
     x = fields[input_name(dict(fields))]
-    return x.ndim == 3 or (x.ndim == 2 and x.dtype.kind in "iu" and _has_vector(fields, len(x)))
-
-
-def _has_vector(fields: Example, size: int) -> bool:
-    return any(part.shape == (size,) for part in fields.values())
+    if any(not part.ndim and is_numeric(part) for key, part in fields.items() if has_role(key)):
+        return False  # one label
+    plain = expects.features == 1 or (x.dtype.kind in "iu" and not expects.features)
+    return x.ndim == 3 or (x.ndim == 2 and x.shape[1] > 1 and plain)
 
 
 def _is_indexed(source: Any) -> bool:

@@ -1,7 +1,7 @@
 """Turns whatever holds sequences into columns: one entry per sequence, by name or by position."""
 
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -16,6 +16,7 @@ Columns = dict[str, Column]
 
 BLOCK_BYTES = 8 << 20
 MAX_FIELDS = 8  # a longer tuple holds sequences, not (x, y, ...)
+MAX_KEYS = 100  # a larger dict inside the data is a vocabulary or the like
 MAX_NESTING = 8
 
 
@@ -59,6 +60,8 @@ def column_of(value: Any) -> Column:
 
 def as_array(value: Any) -> np.ndarray:
     """Shares memory with `value` where it can. What is no array comes back with dtype object."""
+    if isinstance(value, Mapping):
+        return np.array(None)
     if isinstance(value, torch.Tensor):
         value = value if value.layout == torch.strided else value.to_dense()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -93,6 +96,11 @@ def widths_of(column: Column) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return np.full(len(column), column.shape[1], np.int64)
     return np.array([len(row) for row in column], np.int64)
+
+
+def each(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:
+    """Applies a function of (sequences, steps, ...) arrays."""
+    return change(column) if isinstance(column, np.ndarray) else [change(row[None])[0] for row in column]
 
 
 def blocks_of(column: Column) -> Iterator[np.ndarray]:
@@ -135,7 +143,7 @@ def _flatten(value: Any, depth: int = 0) -> dict[str, Any]:
         value = value._asdict()
     elif hasattr(value, "__dataclass_fields__"):
         value = {name: getattr(value, name) for name in value.__dataclass_fields__}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not (depth and len(value) > MAX_KEYS):
         parts = {str(key): _flatten(part, depth + 1) for key, part in value.items() if part is not None}
         return {
             key if list(inner) == ["0"] else f"{key}_{name}": leaf
@@ -172,21 +180,19 @@ def _is_record(item: Any) -> bool:
 
 
 def _holds_records(items: Sequence[Any]) -> bool:
-    alike = len({type(item) for item in items}) == 1
-    return alike and all(_is_record(item) for item in items) and len({len(item) for item in items}) == 1
+    if len({type(item) for item in items}) > 1 or not all(map(_is_record, items)):
+        return False
+    if isinstance(items, tuple) and len(items) <= MAX_FIELDS and isinstance(items[0], tuple):
+        return len({_rank(part) for part in items[0]}) > 1  # else they are columns, as zip(*batch) gives
+    return len({len(item) for item in items}) == 1
 
 
 def _holds_fields(items: Sequence[Any]) -> bool:
     """Whether this is [x, y], as a DataLoader gives it, rather than a few sequences."""
     if not 0 < len(items) <= MAX_FIELDS:
         return False
-    if any(isinstance(item, Mapping) for item in items):
+    ranks = {-1 if isinstance(item, Mapping) else _rank(item) for item in items if item is not None}
+    if len(ranks) != 1 or min(ranks) > 2:
         return True
-    ranks = {_rank(item) for item in items}
-    if len(ranks) > 1 or min(ranks) > 2:
-        return True
-    return ranks == {2} and len(items) <= 3 and as_array(items[0]).dtype.kind in "iu" and _same_length(items)
-
-
-def _same_length(items: Sequence[Any]) -> bool:
-    return len({len(item) for item in items}) == 1
+    tokens = ranks == {2} and len(items) <= 3 and as_array(items[0]).dtype.kind in "iu"
+    return tokens and len({len(item) for item in items}) == 1

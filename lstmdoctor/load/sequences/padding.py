@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmdoctor.load.sequences.columns import Column, blocks_of, kind_of, release, shape_of
+from lstmdoctor.load.sequences.columns import Column, blocks_of, kind_of, release, shape_of, widths_of
 from lstmdoctor.options import SEED, Options, Side
 
 SIDES: tuple[Side, ...] = ("right", "left")  # on a tie, the first
@@ -25,6 +25,7 @@ MIN_JUMP = 0.25  # a signal that settles at a limit gets there gradually; paddin
 class Padding(NamedTuple):
     side: Side
     step: np.ndarray  # one number, or one for each feature
+    filled: bool = True  # the padded steps do hold it
 
     @property
     def vector(self) -> np.ndarray | None:
@@ -36,7 +37,7 @@ class Padding(NamedTuple):
 
     def __str__(self) -> str:
         value = f"{self.value:.7g}" if self.vector is None else "a constant vector"
-        return f"{self.side} padding with {value}"
+        return f"{self.side} padding with {value}" if self.filled else f"{self.side} padding"
 
 
 def find_padding(x: Column, options: Options, known: np.ndarray | None) -> Padding | None:
@@ -60,7 +61,7 @@ def find_padding(x: Column, options: Options, known: np.ndarray | None) -> Paddi
 
 def padding_beyond(x: Column, lengths: np.ndarray, sides: tuple[Side, ...] = SIDES) -> tuple[Padding, float]:
     """The padding that goes with these lengths, and the share of the short rows that bear it out."""
-    short = np.flatnonzero(lengths < ([len(row) for row in x] if isinstance(x, list) else x.shape[1]))
+    short = np.flatnonzero(lengths < widths_of(x))
     if not len(short):
         return Padding(sides[0], np.zeros(())), 1.0
     picked, rows = _probe(x, short)
@@ -73,17 +74,16 @@ def padding_beyond(x: Column, lengths: np.ndarray, sides: tuple[Side, ...] = SID
         repeats = np.array([runs_of([row], Padding(side, _end(row, side)))[0] for row in rows])
         agrees = ((runs >= spare) & (runs <= spare + 1)) | (repeats == spare + 1)
         covered = (runs >= spare) | (repeats > spare)
-        fits.append((covered.mean(), agrees.mean(), padding))
+        fits.append((covered.mean(), agrees.mean(), padding._replace(filled=(runs >= spare).mean() > 0.5)))
     covered, agreement, padding = max(fits, key=lambda fit: fit[:2])
     if covered < 0.5:  # whatever was left in memory
-        return Padding(sides[0], np.zeros(())), 0.0
+        return Padding(sides[0], np.zeros(()), filled=False), 0.0
     return padding, float(agreement)
 
 
 def span_of(real: Column, side: Side) -> np.ndarray:
     """Lengths from a mask: up to its last real step."""
-    widths = [len(row) for row in real] if isinstance(real, list) else real.shape[1]
-    return widths - runs_of(real, Padding(side, np.zeros(())))
+    return widths_of(real) - runs_of(real, Padding(side, np.zeros(())))
 
 
 def runs_of(x: Column, padding: Padding) -> np.ndarray:
@@ -96,7 +96,7 @@ def runs_of(x: Column, padding: Padding) -> np.ndarray:
     return np.concatenate(runs).astype(np.int64)
 
 
-def padded(column: Column, side: Side, fill: np.ndarray | float) -> np.ndarray:
+def padded(column: Column, side: Side, fill: np.ndarray | float | str) -> np.ndarray:
     if isinstance(column, np.ndarray):
         return column
     array = np.empty(shape_of(column), column[0].dtype)

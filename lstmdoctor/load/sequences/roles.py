@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Expects
-from lstmdoctor.load.sequences.columns import Column, Columns, is_numeric, kind_of, shape_of, widths_of
+from lstmdoctor.load.sequences.columns import Column, Columns, each, is_numeric, kind_of, shape_of, widths_of
 from lstmdoctor.load.sequences.padding import SIDES, padding_beyond, span_of
 
 # Spellings in order of preference, in lower case and without separators or a final "s"
@@ -81,15 +81,6 @@ def assign_roles(columns: Columns, expects: Expects) -> tuple[dict[str, str], li
     return roles, notes
 
 
-def per_row_counts(columns: Columns) -> set[int]:
-    """The lengths of the vectors that should have one entry for each sequence."""
-    return {
-        len(column)
-        for name, column in columns.items()
-        if (_role(name) in ("y", "lengths") or _position(name)) and shape_of(column)
-    }
-
-
 def has_role(name: str) -> bool:
     return bool(_role(name)) or _position(name) is not None
 
@@ -134,29 +125,24 @@ def _position(name: str) -> int | None:
     return int(number) if number.isdecimal() else None
 
 
-def _in_range(column: Column, x: Column) -> bool:
+def _in_range(column: Column, x: Column) -> float:
+    """The share of its values that could be lengths."""
     if not isinstance(column, np.ndarray) or column.shape != (len(x),) or column.dtype.kind not in "iu":
-        return False
-    return bool(((column >= 1) & (column <= widths_of(x))).all())
+        return 0
+    return float(((column >= 1) & (column <= widths_of(x))).mean())
 
 
 def _are_lengths(column: Column, x: Column) -> bool:
-    if not isinstance(column, np.ndarray) or column.shape != (len(x),) or column.dtype.kind not in "iu":
-        return False
     # A few impossible lengths among true ones must be reported, not mistaken for labels.
-    widths = widths_of(x)
-    if ((column >= 1) & (column <= widths)).mean() <= 0.5 or widths.max() == 1:
+    if _in_range(column, x) <= 0.5 or shape_of(x)[1] == 1:
         return False
-    if (column >= widths).all():
-        return True
-    return padding_beyond(x, column.astype(np.int64))[1] >= MIN_AGREEMENT
+    return padding_beyond(x, np.asarray(column, np.int64))[1] >= MIN_AGREEMENT
 
 
 def _is_mask(column: Column, x: Column) -> bool:
     if shape_of(column) != shape_of(x)[:2] or shape_of(x)[1] == 1 or not is_binary(column):
         return False
-    inverse = [row == 0 for row in column] if isinstance(column, list) else column == 0
-    for real, side in ((real, side) for real in (column, inverse) for side in SIDES):
+    for real, side in ((real, side) for real in (column, each(column, np.logical_not)) for side in SIDES):
         lengths = span_of(real, side)
         solid = np.sum([row.sum() for row in real]) >= 0.9 * lengths.sum() and lengths.all()
         if solid and (kind_of(column) == "b" or padding_beyond(x, lengths, (side,))[1] >= MIN_AGREEMENT):
@@ -167,7 +153,7 @@ def _is_mask(column: Column, x: Column) -> bool:
 def _lengths_by_elimination(columns: Columns, names: list[str], x: Column, expects: Expects) -> str | None:
     """Lengths whose padding was never filled in show only by being no good as the target."""
     steps = shape_of(x)[1]
-    tops = {name: int(np.max(columns[name])) for name in names if _in_range(columns[name], x)}
+    tops = {name: int(np.max(columns[name])) for name in names if _in_range(columns[name], x) == 1}
     name = max(tops, key=lambda name: tops[name], default=None)
     if name is None or tops[name] <= steps / 2 or steps == 1:
         return None

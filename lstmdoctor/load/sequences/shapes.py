@@ -1,7 +1,6 @@
 """Checks inputs and targets against the model, and puts them in the shapes that `Data` promises."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -11,12 +10,13 @@ from lstmdoctor.load.sequences.columns import (
     Column,
     Columns,
     blocks_of,
+    each,
     is_numeric,
     kind_of,
     shape_of,
     widths_of,
 )
-from lstmdoctor.load.sequences.roles import is_binary, listed, per_row_counts
+from lstmdoctor.load.sequences.roles import has_role, is_binary, listed
 
 IGNORED = -100  # the target that PyTorch's losses skip
 
@@ -26,26 +26,23 @@ def is_time_major(columns: Columns, name: str, count: int | None = None) -> bool
     x = columns[name]
     if isinstance(x, list) or x.ndim < 2:
         return False
-    counts = (
-        {count} if count in x.shape[:2] else per_row_counts({k: v for k, v in columns.items() if k != name})
-    )
-    if x.shape[0] == x.shape[1] or not counts & set(x.shape[:2]):
+    if x.shape[0] == x.shape[1]:
         return None
-    return x.shape[1] in counts
+    others = [shape_of(column) for key, column in columns.items() if key != name and has_role(key)]
+    # A per-step array shares both sizes with x, so it proves nothing.
+    counts = [shape[0] for shape in sorted(others, key=len) if shape and shape[:2] != x.shape[:2]]
+    return next((size == x.shape[1] for size in (*counts, count) if size in x.shape[:2]), None)
 
 
 def batch_first(columns: Columns, name: str) -> Columns:
-    """Swaps the first two axes of a time-major input, and of all that runs along it."""
-    steps, count = shape_of(columns[name])[:2]
-
-    def swap(key: str, column: Column) -> Column:
-        if isinstance(column, list) or column.ndim < 2 or column.shape[1] != count:
-            return column
-        return (
-            column.swapaxes(0, 1) if key == name or len(column) == steps or len(column) != count else column
-        )
-
-    return {key: swap(key, column) for key, column in columns.items()}
+    """Swaps the first two axes of a time-major input, and of all that runs along time as it does."""
+    count = shape_of(columns[name])[1]
+    turned = dict(columns)
+    for key, column in columns.items():
+        if isinstance(column, np.ndarray) and column.shape[1:2] == (count,):
+            along = len(column) != count or (len(column) == len(columns[name]))
+            turned[key] = column.swapaxes(0, 1) if key == name or along else column
+    return turned
 
 
 def fit_input(x: Column, expects: Expects, notes: list[str]) -> Column:
@@ -68,9 +65,9 @@ def fit_input(x: Column, expects: Expects, notes: list[str]) -> Column:
     if expects.features:
         x = _with_features(x, expects.features, notes)
     if kind_of(x) == "f":
-        return x if x[0].itemsize <= 8 else _each(x, lambda array: array.astype(np.float64))
+        return x if x[0].itemsize <= 8 else each(x, lambda array: array.astype(np.float64))
     ids = kind_of(x) != "b" and not expects.features and (len(shape) < 3 or expects.vocabulary_size)
-    return _each(x, lambda array: array.astype(np.int64 if ids else np.float32, copy=False))
+    return each(x, _as_ids if ids else lambda array: array.astype(np.float32))
 
 
 def fit_target(y: np.ndarray, steps: int, expects: Expects, notes: list[str]) -> np.ndarray | None:
@@ -88,12 +85,17 @@ def fit_target(y: np.ndarray, steps: int, expects: Expects, notes: list[str]) ->
     return y
 
 
+def takes(features: int) -> str:
+    return f"the model takes {features} feature{'s' * (features > 1)} per step"
+
+
 def is_whole(array: np.ndarray) -> bool:
     return bool(np.isfinite(array).all() and (array == np.round(array)).all())
 
 
-def _each(x: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:
-    return change(x) if isinstance(x, np.ndarray) else [change(row[None])[0] for row in x]
+def _as_ids(array: np.ndarray) -> np.ndarray:
+    mapped = isinstance(array, np.memmap) and array.dtype == np.int32  # which an embedding also takes
+    return array if mapped else array.astype(np.int64, copy=False)
 
 
 def _token_ids(x: Column, vocabulary: int) -> Column:
@@ -106,27 +108,28 @@ def _token_ids(x: Column, vocabulary: int) -> Column:
                 f"x holds token id {token:.0f}, but the model's vocabulary has ids 0 to {vocabulary - 1}: "
                 "encode the data with the vocabulary used in training"
             )
-    return _each(x, lambda array: array.reshape(array.shape[:2]).astype(np.int64, copy=False))
+    return each(x, lambda array: _as_ids(array.reshape(array.shape[:2])))
 
 
 def _with_features(x: Column, features: int, notes: list[str]) -> Column:
     shape = shape_of(x)
     if math.prod(shape[2:]) == features:
-        return _each(x, lambda array: array.reshape(*array.shape[:2], -1)) if len(shape) > 3 else x
+        return each(x, lambda array: array.reshape(*array.shape[:2], -1)) if len(shape) > 3 else x
     if isinstance(x, np.ndarray) and shape[1:] == (features,):
         notes.append("each row is a sequence of one step (cut a series up with --window)")
         return x[:, None]
     if isinstance(x, np.ndarray) and len(shape) == 3 and shape[1] == features:
         notes.append("x is (sequences, features, steps), since only that fits the model")
         return x.swapaxes(1, 2)
-    raise InputError(
-        f"the model takes {features} feature{'s' * (features > 1)} per step, but x has shape {shape}: "
-        f"expected (sequences, steps, {features})"
-    )
+    remedy = f"expected (sequences, steps, {features})"
+    if kind_of(x) in "iu" and len(shape) == 2:
+        remedy = "it has no embedding, so encode token ids as in training, or add --model"
+    raise InputError(f"{takes(features)}, but x has shape {shape}: {remedy}")
 
 
 def _class_ids(y: np.ndarray, expects: Expects, notes: list[str]) -> np.ndarray | None:
-    names, ids = np.unique(y.astype(str), return_inverse=True)
+    y = y.astype(str)
+    names = np.unique(y[y != ""])
     if expects.outputs and len(names) != max(2, expects.outputs):
         notes.append(
             f"the labels are left out: {len(names)} class names cannot be matched to "
@@ -134,7 +137,7 @@ def _class_ids(y: np.ndarray, expects: Expects, notes: list[str]) -> np.ndarray 
         )
         return None
     notes.append(f"classes are numbered in sorted order: {listed(names, 4)} (give class ids to change it)")
-    return ids.reshape(y.shape).astype(np.int64)
+    return np.where(y == "", IGNORED, np.searchsorted(names, y))
 
 
 def _is_one_hot(y: np.ndarray, steps: int, outputs: int | None) -> bool:

@@ -35,15 +35,13 @@ def in_time_order(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     if times.isna().any():
         line = times.isna().idxmax()
         cell = "empty" if pd.isna(frame[name][line]) else f"{str(frame[name][line])[:30]!r}"
-        raise InputError(
-            f"line {line}: {name} is {cell}, not a date like the others; correct or remove the row"
-        )
+        raise InputError(f"line {line}: {name} is {cell}, not a date like the others")
     ordered = times.is_monotonic_increasing or times.is_monotonic_decreasing
     if times.duplicated().mean() > MAX_REPEATS:
         series = _series_column(frame, times)
         if series or not ordered:
             raise InputError(
-                f"{name} repeats, so the table holds several series: keep the rows of one {series or 'of them'}"
+                f"{name} repeats, as in several series: keep the rows of one {series or 'series'}"
             )
     if times.is_monotonic_increasing:
         return frame
