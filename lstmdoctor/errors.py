@@ -1,5 +1,10 @@
 """The ways in which an examination, or a part of one, can stop."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
 
 class InputError(Exception):
     """Input that cannot be examined. The message names the cause, and the command exits with 2."""
@@ -11,3 +16,11 @@ class NoRecurrentLayer(InputError):
 
 class Unavailable(Exception):
     """A measurement is not to be had. The rules that need it are skipped with this reason."""
+
+
+def optional(measure: Callable[[], Value]) -> Value | None:
+    """The measurement, or None where it is not to be had."""
+    try:
+        return measure()
+    except Unavailable:
+        return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Readout = Literal["last", "padded", "final", "final-padded", "mean", "max", "steps"]
+Readout = Literal["last", "padded", "final", "final-padded", "mean", "mean-padded", "max", "steps"]
 Task = Literal["class", "binary", "regression", "per-step"]
 Side = Literal["left", "right"]
 Loss = Literal["cross-entropy", "nll", "bce", "bce-logits", "mse", "mae"]
@@ -51,3 +51,16 @@ class Options:
     pictures: bool = False  # also measure what only the plots need
     sequence: int | None = None  # the row of the data to show in heatmaps
     vocab: Path | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """From Python keywords, in which one name may stand for a list of them, and a string for a path."""
+        values = dict(keywords)
+        for name, value in keywords.items():
+            if name in ("select", "ignore", "columns"):
+                values[name] = tuple(value.split(",") if isinstance(value, str) else value)
+            elif name in ("scale_from", "vocab") and value is not None:
+                values[name] = Path(value)
+            elif name == "device":
+                values[name] = str(value)
+        return cls(**values)

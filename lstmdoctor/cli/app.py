@@ -7,10 +7,13 @@ from typing import Annotated
 
 import typer
 
+from lstmdoctor.cli import check, check_init, explain, fix, gates, history
 from lstmdoctor.errors import InputError
 from lstmdoctor.report.text import plain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (gates.gates, check_init.check_init, check.check, history.history, fix.fix, explain.explain):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

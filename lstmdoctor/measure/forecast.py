@@ -1,0 +1,112 @@
+"""How targets and outputs relate to the inputs in time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from lstmdoctor.errors import Unavailable
+from lstmdoctor.measure.answers import last_real
+from lstmdoctor.measure.skill import Estimate, saved
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+
+@dataclass(frozen=True)
+class Persistence:
+    """The forecast that repeats the last value of the input feature nearest to the target."""
+
+    feature: int
+    answers: np.ndarray  # lined up with the model's
+    r_squared: float
+    saved: Estimate  # the share of its squared error that the model saves
+    tracking: float  # correlation of the model's forecast with it
+    # Correlation of forecast and target once the last value is taken out of both. No error of scale or offset
+    # changes it, so it holds for a guessed head too.
+    foresight: float
+
+
+def persistence(exam: Exam) -> Persistence | None:
+    if exam.problem.kind != "regression" or exam.data.x.dtype.kind != "f" or not exam.skill.measures:
+        return None
+    data, answers = exam.data, exam.answers
+    if exam.problem.per_step and data.y is not None and data.y.shape[1] == data.steps:
+        steps = answers.step
+    else:
+        steps = data.lengths[answers.row] - 1 if data.pad_side == "right" else np.full(len(answers.row), -1)
+
+    repeated, features = np.empty(len(steps)), []
+    for column in np.unique(answers.column):
+        at = np.flatnonzero(answers.column == column)
+        few = at[:: -(-len(at) // 1000)]
+        last = data.x[answers.row[few], steps[few]].reshape(len(few), -1)
+        features.append(int(((last - answers.target[few, None]) ** 2).sum(0).argmin()))
+        repeated[at] = data.x[
+            (
+                answers.row[at],
+                steps[at],
+                *np.unravel_index(features[-1], data.x.shape[2:] or (1,))[: data.x.ndim - 2],
+            )
+        ]
+    errors = (repeated - answers.target) ** 2
+    r_squared = 1 - errors.sum() / ((answers.target - exam.skill.baseline_answers) ** 2).sum()
+    if not 0 < r_squared < 1 - 1e-9:  # the target is no input's next value, or is the input itself
+        return None
+    beyond = (
+        values - np.polyval(np.polyfit(repeated, values, 1), repeated)
+        for values in (answers.predicted, answers.target)
+    )
+    return Persistence(
+        features[0],
+        repeated,
+        float(r_squared),
+        saved(answers, answers.loss, errors),
+        correlation(answers.predicted, repeated),
+        correlation(*beyond),
+    )
+
+
+def correlation(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = a - a.mean(), b - b.mean()
+    return float((a * b).sum() / (np.sqrt((a * a).sum()) * np.sqrt((b * b).sum()) + 1e-300))
+
+
+def targets_are_next_inputs(exam: Exam) -> bool:
+    data = exam.data
+    if data.y is None:
+        raise Unavailable("needs labels")
+    if data.y.shape[1:2] != (data.steps,) or data.steps < 3:
+        return False
+    _, batch = next(exam.batches(exam.rows[:32]))
+    assert batch.y is not None
+    x, y = (values.reshape(*batch.real.shape, -1).double() for values in (batch.x, batch.y))
+    if x.shape[2] > 1 and not batch.y.is_floating_point():  # one-hot tokens
+        x = x.argmax(2, keepdim=True).double()
+    both = batch.real[:, 1:] & batch.real[:, :-1] & (y[:, :-1, 0] != -100)
+
+    def matches(inputs: torch.Tensor) -> float:
+        return float(torch.isclose(inputs[both], y[:, :-1][both][:, :1]).double().mean(0).max())
+
+    # A series that hardly moves equals its next value too, but then also its present one.
+    return bool(both.any()) and matches(x[:, 1:]) > 0.99 and matches(x[:, :-1]) < 0.99
+
+
+def look_ahead(exam: Exam) -> float:
+    """How far outputs move, relative to their spread, when only later inputs are replaced."""
+    _, batch = next(exam.batches(np.resize(exam.rows[:32], max(2, min(32, len(exam.rows))))))
+    at = torch.arange(batch.real.shape[1])
+    middle = (last_real(batch.real) - batch.lengths // 2)[:, None]
+    later = batch.real & (at > middle)
+    others = batch.x[batch.real]
+    x = batch.x.clone()
+    x[later] = others[torch.randint(len(others), (int(later.sum()),))]
+    before, again, after = exam.run(batch), exam.run(batch), exam.run(batch._replace(x=x))
+    if before.shape[:2] != batch.real.shape:
+        raise Unavailable("the outputs are not per step")
+    spread = before[batch.real].std(0).square().mean().sqrt()
+    moved, noise = ((other - before)[at == middle].square().mean().sqrt() for other in (after, again))
+    return float((moved - 2 * noise).clamp_min(0) / (spread + 1e-30))

@@ -1,0 +1,173 @@
+"""Tests a rebuilt model's possible readouts and activations against the labels.
+
+On real models a wrong choice often leads by chance, so the usual choice stands unless another one beats it
+clearly in a paired test.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lstmdoctor.errors import Unavailable
+from lstmdoctor.load.rebuild import Guess, Rebuilt
+from lstmdoctor.load.records import Batch
+from lstmdoctor.measure import sampling
+from lstmdoctor.measure.answers import Answers, Problem
+from lstmdoctor.measure.skill import lead, skill_of
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+CLEAR_LEAD = 3.0  # a z score; about 1 in 700 by chance, and a dozen choices are tried
+_CLEAR_SAVING = 0.1  # of the loss; a large sample makes any trifle significant
+_SHARPNESS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4)
+_VALUES = 2**24  # of states or outputs held at once
+
+
+@dataclass(frozen=True)
+class PaddedRival:
+    """Reading the padded position, against reading the true end."""
+
+    lead: float  # a paired z score; positive where the padded position fits the labels better
+    changed: int  # predictions that differ
+    compared: int
+
+
+@dataclass(frozen=True)
+class Guessed:
+    guess: Guess
+    tested: bool = False
+    answers: Answers | None = None  # calibrated
+    rival: PaddedRival | None = None
+
+
+def calibrated(problem: Problem, output: Tensor, batch: Batch, rows: np.ndarray) -> Answers:
+    """Answers at the best temperature. Else anything that merely shrinks overconfident logits would win."""
+    scales = (1,) if problem.kind == "regression" or output.numel() > 50_000 else _SHARPNESS
+    return min((problem.answers(output, batch, rows, scale) for scale in scales), key=lambda a: a.loss.sum())
+
+
+def clearly_better(new: Answers, old: Answers, problem: Problem, z: float = CLEAR_LEAD) -> bool:
+    saving = (old.loss - new.loss).mean()
+    # Two perfect classifiers differ in loss only by their margins.
+    least = max(_CLEAR_SAVING * old.loss.mean(), 0.0 if problem.kind == "regression" else 0.01)
+    return bool(saving > least) and lead(new, new.loss, old.loss) > z
+
+
+def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
+    model, data, options = exam.rebuilt, exam.data, exam.options
+    assert model is not None
+    usual, choices = _choices(model, exam)
+    if data.y is None or not model.has_head:
+        return Guessed(usual)
+    widest = max(model.plan.width, model.plan.head[-1].shape[0] * (usual.readout == "steps"))
+    count = sampling.affordable(data, exam.layers, 1 if data.padded else 0.3, 32, 1000)
+    rows = rows[: max(2, min(count, _VALUES // (data.steps * widest)))]
+    batch = data.batch(rows)
+
+    @cache
+    def states(packs: bool) -> Tensor:
+        if replayed:
+            return model.states(batch.x, batch.lengths, packs)
+        with exam.runnable():
+            return model.states(batch.x, batch.lengths, packs)
+
+    @cache
+    def pooled(readout: Any) -> Tensor:
+        # One direction gives the same states at real steps, packed or not.
+        packs = (
+            model.bidirectional and data.padded and not (readout.endswith("padded") or model.plan.flattens)
+        )
+        return model.pool(states(packs), batch.lengths, readout)
+
+    @cache
+    def answers(guess: Guess) -> Answers:
+        return calibrated(problem, model.answer(pooled(guess.readout), guess), batch, rows)
+
+    with torch.no_grad():
+        try:
+            problem = exam.problem_for(model.answer(pooled(usual.readout), usual), batch)
+        except Unavailable:
+            return Guessed(usual)
+        if not len(answers(usual).row):
+            return Guessed(usual)
+        if problem.kind != "regression":
+            choices.pop("last")
+        guess = _search(usual, choices, answers, problem)
+        rival = None
+        if data.padded and data.pad_side == "right" and usual.readout != "steps" and not options.readout:
+            true_end = guess.readout.removesuffix("padded").rstrip("-") or "last"
+            through = {"last": "padded", "max": "padded"}.get(true_end, f"{true_end}-padded")
+            ended, padded = (answers(_changed(guess, "readout", name)) for name in (true_end, through))
+            tolerance = 0.1 * ended.target.std() if problem.kind == "regression" else 0
+            changed = int((np.abs(ended.predicted - padded.predicted) > tolerance).sum())
+            rival = PaddedRival(lead(padded, padded.loss, ended.loss), changed, len(ended.row))
+        return Guessed(guess, True, answers(guess), rival)
+
+
+def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
+    """The usual guess, and the alternatives for each of its fields that the user has not set."""
+    data, options, plan = exam.data, exam.options, model.plan
+    linear = [part.name for part in plan.head if part.kind == "linear"]
+    readouts = ["final", "last"] if plan.stacks[-1][-1].reverse else ["last"]
+    readouts += ["mean", "max"]
+    if data.padded:
+        readouts += ["mean-padded"] + ["padded", "final-padded"][: len(readouts) - 2] * (
+            data.pad_side == "right"
+        )
+    # Targets as long as the sequence are per step, unless the head gives just that many values.
+    along_time = (
+        data.y is not None and data.y.shape[1:2] == (data.steps,) and data.steps > 1 and model.has_head
+    )
+    whole = along_time and data.y is not None and data.y.ndim == 2 and plan.head[-1].shape[0] == data.steps
+    if options.task == "per-step" or (along_time and not plan.flattens and not (whole and _is_real(data.y))):
+        readouts = ["steps"]
+    if known := options.readout or model.recorded_readout:
+        readouts = [known]
+
+    choices: dict[str, list[Any]] = {
+        "readout": readouts,
+        "first": ["none", "relu", "tanh"],
+        "between": ["relu", "none", "tanh", "gelu", "leaky-relu", "elu", "silu", "sigmoid"],
+        "last": ["none", "sigmoid", "tanh", "relu"],
+    }
+    if options.activation:
+        choices["between" if len(linear) > 1 else "first"] = [options.activation]
+    if all(name in model.recorded for name in linear[:-1]):
+        choices["between"] = choices["between"][:1]
+    return Guess(**{name: values[0] for name, values in choices.items()}), choices
+
+
+def _is_real(targets: Any) -> bool:
+    return targets.dtype.kind == "f" or targets[:100].max() <= 1
+
+
+def _changed(guess: Guess, name: str, value: Any) -> Guess:
+    return replace(guess, **{name: value})
+
+
+def _search(
+    usual: Guess, choices: dict[str, list[Any]], answers: Callable[[Guess], Answers], problem: Problem
+) -> Guess:
+    best = usual
+    for _ in range(2):
+        for name, values in choices.items():
+            best = min((_changed(best, name, value) for value in values), key=lambda g: answers(g).loss.sum())
+    # Take back each departure that does not earn its place. Blaming the padding must beat every other readout.
+    for name in ("between", "last", "first", "readout"):
+        plainer = [getattr(usual, name)]
+        if name == "readout" and best.reads_padding:
+            plainer += [value for value in choices[name] if not value.endswith("padded")]
+        for value in plainer:
+            if not clearly_better(answers(best), answers(_changed(best, name, value)), problem):
+                best = _changed(best, name, value)
+                break
+    skilled = any(m.gain.z > CLEAR_LEAD for m in skill_of(answers(best), problem).measures)
+    return best if skilled and clearly_better(answers(best), answers(usual), problem) else usual

@@ -1,0 +1,186 @@
+"""How far back a model looks: gradient by lag, the product of forget gates, and a truncation test."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lstmdoctor.errors import InputError, Unavailable, optional
+from lstmdoctor.load.records import Batch
+from lstmdoctor.measure import sampling
+from lstmdoctor.measure.answers import Problem, at_last_step, last_real
+from lstmdoctor.measure.skill import skill_of
+from lstmdoctor.measure.traces import Recorder, Recording
+from lstmdoctor.results import Curve, LagProfile
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+PROBE_STEPS = 5000  # the longest lag measured
+_PROBE_VALUES = 2**21
+SAME_ANSWER = 0.1  # of the outputs' spread between sequences
+
+
+def probe(exam: Exam) -> Recorder:
+    """Traces a few sequences, and sends a gradient back from each one's last answer."""
+    data = exam.data
+    values = min(data.steps, PROBE_STEPS) * sum(layer.hidden_size for layer in exam.layers)
+    _, batch = next(exam.batches(exam.rows[: int(np.clip(_PROBE_VALUES // values, 4, 64))]))
+    batch = sampling.last_steps(batch, PROBE_STEPS) if data.steps > PROBE_STEPS else batch
+    problem = optional(lambda: exam.problem)
+    return exam.record(batch, lambda output: _last_answer(output, batch, problem))
+
+
+def _last_answer(output: Tensor, batch: Batch, problem: Problem | None) -> Tensor:
+    if problem and problem.per_step and output.shape == batch.real.shape:
+        output = output[..., None]
+    return at_last_step(output, batch, 0)
+
+
+@dataclass(frozen=True)
+class Memory:
+    lag: LagProfile
+    sent: float  # the largest gradient that comes in from outside the layer, on the scale of `lag.hidden`
+    time_scales: np.ndarray | None  # (H,)
+
+    def reach(self, floor: float) -> tuple[int, int]:
+        """The lags from which the gradient, and the product of forget gates, stay below `floor`."""
+        product = self.gradient if self.lag.forget_product is None else self.lag.forget_product
+        gradient, kept = (
+            int(np.flatnonzero(v > floor).max(initial=-1)) + 1 for v in (self.gradient, product)
+        )
+        return gradient, kept
+
+    @property
+    def growth(self) -> tuple[float, int]:
+        """The largest gradient over the largest that the head itself sends in, and its lag."""
+        return float(self.lag.hidden.max() / max(1.0, self.sent)), int(self.lag.hidden.argmax())
+
+    @property
+    def gradient(self) -> np.ndarray:
+        return self.lag.hidden if self.lag.cell is None else np.maximum(self.lag.hidden, self.lag.cell)
+
+
+def by_layer(exam: Exam) -> dict[str, Memory]:
+    memories = {}
+    for name, stats in exam.main.stats.items():
+        if name in exam.probe:
+            recording = exam.probe[name]
+            gate = recording.layer.cell.keep_gate
+            keep = stats.gates[gate].mean.double().clamp(1e-9, 1 - 1e-7) if gate else None
+            memories[name] = Memory(
+                *_lag_profile(recording), None if keep is None else (-1 / keep.log()).cpu().numpy()
+            )
+    return memories
+
+
+def _lag_profile(recording: Recording) -> tuple[LagProfile, float]:
+    real = recording.in_reading_order("real")
+    lengths = real.sum(1)
+    lags = torch.arange(max(1, int(lengths.float().quantile(0.75))), device=real.device)
+    at = (last_real(real)[:, None] - lags).clamp_min(0)
+    every_row, beyond = torch.arange(len(real), device=real.device)[:, None], lags >= lengths[:, None]
+
+    def typical(by_lag: Tensor) -> np.ndarray:
+        return by_lag.masked_fill(beyond, torch.nan).nanmedian(0).values.double().cpu().numpy()
+
+    def gradient(name: str, unit_of: str | None = None) -> np.ndarray:
+        sizes, unit = (
+            typical(recording.in_reading_order(each)[every_row, at].nan_to_num(1e38, 1e38))
+            for each in (name, unit_of or name)
+        )
+        # A reverse layer, or one that is pooled by its maximum, may have none at lag 0.
+        return sizes / (unit[0] if unit[0] > 0 else unit.max() or 1.0)
+
+    cell = recording.layer.cell
+    product = None
+    if cell.keep_gate:
+        kept = recording.in_reading_order(cell.keep_gate)[every_row, at].clamp_min(1e-30).log_().cumsum_(1)
+        product = np.concatenate([[1.0], typical(kept.clamp_min_(-80).exp_().mean(2))[:-1]])
+    profile = LagProfile(
+        gradient("hidden_gradient"), gradient("cell_gradient") if cell.kind == "lstm" else None, product
+    )
+    return profile, 1.0 if len(recording.sweeps) > 1 else float(gradient("read", "hidden_gradient").max())
+
+
+@dataclass(frozen=True)
+class Context:
+    steps: int  # the fewest last steps, among powers of two, that give the same answers as the whole sequence
+    typical_length: int
+    scores: Curve | None
+
+
+def context(exam: Exam) -> Context:
+    data, pictures = exam.data, exam.options.pictures
+    count = sampling.affordable(data, exam.layers, 0.1, 16, 256 if pictures else 64)
+    rows, batch = next(exam.batches(exam.rows[:count]))
+    batch = sampling.last_steps(batch, PROBE_STEPS) if data.steps > PROBE_STEPS else batch
+    longest, problem = int(batch.lengths.max()), optional(lambda: exam.problem)
+    if len(rows) < 2:
+        raise Unavailable("needs more than one sequence")
+
+    def last_answers(part: Batch) -> Tensor:
+        return _last_answer(exam.run(part), part, problem)
+
+    whole = last_answers(batch)
+    spread = float(whole.var(0).mean().sqrt())
+    outputs, enough = {longest: whole}, longest
+    for kept in (2**power for power in range((longest - 1).bit_length())):
+        try:
+            outputs[kept] = last_answers(sampling.last_steps(batch, kept))
+        except (InputError, Unavailable):  # a convolution or a flattening head needs more steps
+            continue
+        if outputs[kept].shape != whole.shape:
+            del outputs[kept]
+        elif float((outputs[kept] - whole).square().mean().sqrt()) <= SAME_ANSWER * spread:
+            enough = min(enough, kept)
+            if not pictures:
+                break
+    if len(outputs) == 1 and longest > 1:
+        raise Unavailable("the model takes no shorter sequence")
+
+    curve = None
+    if (
+        pictures
+        and problem
+        and batch.y is not None
+        and (not problem.per_step or batch.y.shape[1] == batch.x.shape[1])
+    ):
+        y = batch.y[torch.arange(len(rows)), last_real(batch.real)] if problem.per_step else batch.y
+        single, metric = replace(problem, per_step=False), [m.metric for m in exam.skill.measures[:1]]
+        scores = {}
+        for kept, output in sorted(outputs.items()):
+            answers = single.answers(output, batch._replace(y=y), rows)
+            skill = skill_of(answers, single) if len(answers.row) else None
+            values = {**skill.others, **{m.metric: m.value for m in skill.measures}} if skill else {}
+            scores.update({kept: values[name] for name in metric if name in values})
+        curve = Curve(np.array(list(scores)), np.array(list(scores.values()))) if scores else None
+    return Context(enough, int(batch.lengths.median()), curve)
+
+
+@dataclass(frozen=True)
+class LossTrend:
+    """The mean loss on the earliest third of the steps, or the shortest sequences, against the last third."""
+
+    early: float
+    late: float
+    z: float
+    late_gain: float
+
+
+def loss_trend(exam: Exam) -> LossTrend:
+    answers = exam.answers
+    steps = answers.step if exam.problem.per_step else exam.data.lengths[answers.row]
+    low, high = np.quantile(steps, [1 / 3, 2 / 3])
+    if low == high:
+        raise Unavailable(
+            "the cell grows, and telling whether that hurts needs per-step targets or varied lengths"
+        )
+    early, late = answers.where(steps <= low), answers.where(steps >= high)
+    first, last = (part.by_row(part.loss) / part.by_row(np.ones(len(part.row))) for part in (early, late))
+    z = (last.mean() - first.mean()) / (np.sqrt(first.var() / len(first) + last.var() / len(last)) + 1e-30)
+    return LossTrend(float(first.mean()), float(last.mean()), float(z), skill_of(late, exam.problem).gain)

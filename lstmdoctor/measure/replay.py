@@ -1,0 +1,180 @@
+"""Answers a call to a recurrent module with our own computation, which shows its gates on the way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from lstmdoctor.load.layers import Layer, module_layers
+from lstmdoctor.measure.capture import Call, intercept
+from lstmdoctor.measure.equations import Equations, equations_for
+from lstmdoctor.measure.schedules import OnBlock, run_layer
+
+
+@dataclass
+class Sweep:
+    """One layer's pass over one call. Time is first, and runs in the order in which the layer reads."""
+
+    equations: Equations
+    lengths: list[int]  # the steps computed for each row, in falling order
+    real: Tensor  # (T, N) bool
+    step: Tensor  # (T, N): the distance from the sequence's first real step
+    continues: bool  # whether it takes up where the module's previous call left off
+    packed: bool
+    turn: Callable[[Tensor], Tensor]  # between the model's time order and the layer's, either way
+    unsort: Tensor | None  # restores the order of the rows before packing
+
+    @property
+    def layer(self) -> Layer:
+        return self.equations.layer
+
+    def run(
+        self, x: Tensor, h: Tensor, c: Tensor, on_block: OnBlock = lambda *_: None
+    ) -> tuple[Tensor, Tensor]:
+        return run_layer(self.equations, x, h, c, self.lengths, on_block)
+
+    def as_given(self, values: Tensor) -> Tensor:
+        """(T, N, ...) in the layer's order as (N, T, ...) in the model's."""
+        values = self.turn(values)
+        return (values if self.unsort is None else values[:, self.unsort]).transpose(0, 1)
+
+
+Observer = Callable[[Sweep, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # does what Sweep.run does
+
+
+class Replayer:
+    """Follows one forward pass at a time; `begin` starts the next."""
+
+    def __init__(self, observe: Observer, change: Callable[[Layer], Layer]) -> None:
+        self.observe = observe
+        self.equations = cache(
+            lambda name, module: [equations_for(change(layer)) for layer in module_layers(name, module)]
+        )
+        self.begin(None)
+
+    def begin(self, real: Tensor | None) -> None:
+        """`real` (N, T) marks the batch's real steps, for the calls that are not packed."""
+        self.real = real
+        self.done: dict[nn.Module, tuple[int, int]] = {}  # steps so far, and rows
+
+    def __call__(self, call: Call) -> Any:
+        layers = self.equations(call.name, call.module)
+        first, (steps, rows) = layers[0].layer, call.shape
+        given = call.input.data if isinstance(call.input, PackedSequence) else call.input
+        states = [] if call.state is None else [call.state] if isinstance(call.state, Tensor) else call.state
+        sizes = (first.output_size, first.hidden_size)
+        if given.shape[-1] != first.input_size or any(
+            state.numel() != len(layers) * rows * size for state, size in zip(states, sizes, strict=False)
+        ):
+            return call.native()  # which raises PyTorch's own error
+
+        x, lengths = _time_first(call)
+        x = x.to(first.weight_ih.dtype)
+        initial = [x.new_zeros(len(layers), rows, size) for size in sizes]
+        initial[: len(states)] = [state.to(x.dtype).reshape(len(layers), rows, -1) for state in states]
+        packed = call.input if isinstance(call.input, PackedSequence) else None
+        sort, unsort = (
+            (packed.sorted_indices, packed.unsorted_indices) if packed is not None else (None, None)
+        )
+        if sort is not None:
+            initial = [state[:, sort] for state in initial]
+
+        offset, rows_before = self.done.get(call.module, (0, 0))
+        continues = rows == rows_before and (call.state is not None or steps == 1)
+        offset = offset if continues else 0
+        self.done[call.module] = offset + steps, rows
+        real, step = self._place(lengths, offset, steps, packed is not None)
+        real, step, ends = real.to(x.device), step.to(x.device), (lengths - 1).to(x.device)
+        every_row = torch.arange(rows, device=x.device)
+
+        finals, outputs = [], []
+        for index, equations in enumerate(layers):
+            turn = (
+                partial(_reverse, ends=ends, ragged=packed is not None) if equations.layer.reverse else _same
+            )
+            sweep = Sweep(
+                equations,
+                lengths.tolist(),
+                turn(real),
+                turn(step),
+                continues,
+                packed is not None,
+                turn,
+                unsort,
+            )
+            hidden, last_cell = self.observe(sweep, turn(x), initial[0][index], initial[1][index])
+            finals.append((hidden[ends, every_row], last_cell))
+            outputs.append(turn(hidden))
+            if index + 1 == len(layers) or not layers[index + 1].layer.reverse:
+                x, outputs = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), []
+
+        final = [torch.stack(part).to(given.dtype) for part in zip(*finals, strict=True)]
+        final = final[: 2 if first.cell.kind == "lstm" else 1]
+        final = final if unsort is None else [state[:, unsort] for state in final]
+        return _as_result(call, x.to(given.dtype), lengths, final)
+
+    def _place(self, lengths: Tensor, offset: int, steps: int, packed: bool) -> tuple[Tensor, Tensor]:
+        """Which of a call's (T, N) positions are real, and how far into its sequence each one is."""
+        rows, at, known = len(lengths), torch.arange(steps)[:, None], self.real
+        if packed or known is None or bool(known.all()):
+            return at < lengths, (at + offset).expand(steps, rows)
+        if known.shape == (steps, rows) and steps != rows:  # the module takes the batch for time
+            return known, at.expand(steps, rows)
+        total = known.shape[1]
+        if len(known) != rows or (offset + steps > total and (offset or steps == 1)):
+            return at < lengths, (at + offset).expand(steps, rows)  # a decoder, or rows we cannot follow
+        if offset or steps in (1, total):
+            real = known[:, offset : offset + steps].T
+            return real, known[:, :offset].sum(1) + real.cumsum(0) - 1
+        real = known[:, torch.arange(steps) * total // steps].T  # a convolution has changed the length
+        return real, real.cumsum(0) - 1
+
+
+@contextmanager
+def replaying(
+    model: nn.Module, observe: Observer = Sweep.run, change: Callable[[Layer], Layer] = lambda layer: layer
+) -> Iterator[Replayer]:
+    """Runs the model's recurrent modules through `observe`, with their weights as `change` returns them."""
+    replayer = Replayer(observe, change)
+    with intercept(model, replayer):
+        yield replayer
+
+
+def _same(values: Tensor) -> Tensor:
+    return values
+
+
+def _reverse(values: Tensor, ends: Tensor, ragged: bool) -> Tensor:
+    if not ragged:
+        return values.flip(0)
+    at = torch.arange(len(values), device=values.device)[:, None]
+    return values[torch.where(at <= ends, ends - at, at), torch.arange(len(ends), device=values.device)]
+
+
+def _time_first(call: Call) -> tuple[Tensor, Tensor]:
+    """The input as (T, N, D) and its rows' lengths. A packed input stays sorted by length."""
+    if isinstance(call.input, PackedSequence):
+        return pad_packed_sequence(PackedSequence(call.input.data, call.input.batch_sizes))
+    steps, rows = call.shape
+    x = call.input.transpose(0, 1) if call.input.ndim == 3 and call.module.batch_first else call.input
+    return x.reshape(steps, rows, -1), torch.full((rows,), steps)
+
+
+def _as_result(call: Call, output: Tensor, lengths: Tensor, final: list[Tensor]) -> Any:
+    given = call.input
+    result: Tensor | PackedSequence | None
+    if isinstance(given, PackedSequence):
+        result = PackedSequence(pack_padded_sequence(output, lengths).data, *given[1:])
+    elif isinstance(call.module, nn.RNNCellBase):
+        result, final = None, [state.view(*given.shape[:-1], -1) for state in final]
+    elif given.ndim == 2:
+        result, final = output[:, 0], [state[:, 0] for state in final]
+    else:
+        result = output.transpose(0, 1) if call.module.batch_first else output
+    state = tuple(final) if len(final) == 2 else final[0]
+    return state if result is None else (result, state)

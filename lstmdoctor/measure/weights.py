@@ -1,0 +1,125 @@
+"""What a layer's weights show without any data."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lstmdoctor.load.layers import Layer
+
+_EDGE_ENTRIES = 20
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Sizes are relative to PyTorch's default initialisation, which is uniform within ±1/√H."""
+
+    entries: int
+    growth: float  # root mean square
+    largest: float
+    # Training blurs the sharp edge of a uniform draw. This is the spread of the largest few entries, over
+    # what such a draw would give: about 1 when untouched, at any scale.
+    edge_blur: float
+
+
+class Weights:
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.bound = 1 / math.sqrt(layer.hidden_size)
+        self.finite = all(math.isfinite(tensor.sum()) for tensor in layer.tensors.values())
+        self.input, self.recurrent = self._matrix(layer.weight_ih), self._matrix(layer.weight_hh)
+
+    def _matrix(self, weight: Tensor) -> Matrix:
+        sizes = np.abs(weight.cpu().numpy()).ravel()
+        few = min(_EDGE_ENTRIES, len(sizes) - 1)
+        top = np.partition(sizes, -few - 1)[-few - 1 :]
+        largest = float(top.max())
+        blur = (
+            (1 - float(top[0]) / largest) * len(sizes) / few if few and 0 < largest < math.inf else math.inf
+        )
+        growth = float(torch.linalg.vector_norm(weight)) * math.sqrt(3 / len(sizes)) / self.bound
+        return Matrix(len(sizes), growth, largest / self.bound, blur)
+
+    @cached_property
+    def biases(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The sum of the two bias vectors and their difference, each (slices, H).
+
+        Both vectors get the same gradient, so the difference still shows how they were initialised.
+        """
+        first, second = self.layer.bias_ih, self.layer.bias_hh
+        if first is None or second is None:
+            return None
+        return self.layer.sliced(first + second).cpu().numpy(), self.layer.sliced(
+            first - second
+        ).cpu().numpy()
+
+    @cached_property
+    def singular_values(self) -> np.ndarray:
+        """Of each slice of the recurrent weights, (slices, H), rising."""
+        blocks = self.layer.sliced(self.layer.weight_hh).cpu()
+        if not self.finite:
+            return np.full(blocks.shape[::2], np.nan)
+        scale = blocks.abs().max().clamp_min(1e-30)
+        blocks = blocks / scale
+        return (torch.linalg.eigvalsh(blocks.mT @ blocks).clamp_min(0).sqrt() * scale).numpy()
+
+    @cached_property
+    def orthogonality_error(self) -> float:
+        """How far the recurrent weights are from orthogonal, as a whole or slice by slice, if that is nearer."""
+        weight = self.layer.weight_hh
+        whole = (weight.T @ weight - torch.eye(weight.shape[1], device=weight.device)).abs().max()
+        return min(float(whole), float(np.abs(self.singular_values - 1).max()))
+
+    @cached_property
+    def cosines(self) -> np.ndarray:
+        """(H, slices, slices): each unit's cosine between its rows of [W_ih, W_hh] in two slices."""
+        rows = self.layer.sliced(torch.cat([self.layer.weight_ih, self.layer.weight_hh], 1).nan_to_num())
+        rows = torch.nn.functional.normalize(rows, dim=2).transpose(0, 1)
+        return (rows @ rows.mT).cpu().numpy() * (1 - np.eye(rows.shape[1]))
+
+    @cached_property
+    def agreement(self) -> np.ndarray:
+        """(slices, slices): a z score for the cosines leaning one way.
+
+        Flipping the sign of a unit's c and h flips its candidate row alone and changes nothing else, so the
+        candidate cannot lean with the gates, while the gates do lean with each other.
+        """
+        return self.cosines.sum(0) / np.sqrt((self.cosines**2).sum(0) + 1e-30)
+
+    @property
+    def candidate_evidence(self) -> np.ndarray:
+        """For each slot, the log likelihood of its holding the candidate, up to a constant."""
+        return -0.5 * (self.agreement**2).sum(1)
+
+    @property
+    def slice_scores(self) -> np.ndarray:
+        return np.abs(self.agreement).max(1)
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    tensor: str
+    count: int
+    entries: int
+    slices: tuple[str, ...]  # the gates affected, for a recurrent tensor
+
+
+def non_finite(tensors: dict[str, Tensor], layers: list[Layer]) -> list[NonFinite]:
+    cells = {layer.module: layer.cell for layer in layers}
+    found = []
+    for key, tensor in tensors.items():
+        if not tensor.is_floating_point() or math.isfinite(tensor.detach().sum()):
+            continue
+        module, _, name = key.rpartition(".")
+        # Masks and transition tables hold −inf on purpose.
+        bad = ~tensor.isfinite() if name.startswith(("weight", "bias", "running")) else tensor.isnan()
+        slices: tuple[str, ...] = ()
+        if module in cells and ("_ih" in name or "_hh" in name):
+            hit = bad.reshape(len(cells[module].slices), -1).any(1)
+            slices = tuple(gate for gate, is_hit in zip(cells[module].slices, hit, strict=True) if is_hit)
+        if bad.any():
+            found.append(NonFinite(key, int(bad.sum()), tensor.numel(), slices))
+    return found

@@ -1,0 +1,127 @@
+"""From what the user gave to an exam: loads the files, and builds or borrows a model to run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lstmdoctor import handwritten
+from lstmdoctor.errors import InputError, NoRecurrentLayer, Unavailable
+from lstmdoctor.load.blueprint import draft
+from lstmdoctor.load.checkpoint import read_checkpoint
+from lstmdoctor.load.data import read_data
+from lstmdoctor.load.layers import Layer, layers_in, layers_of
+from lstmdoctor.load.rebuild import Rebuilt
+from lstmdoctor.load.records import Checkpoint, Data, Expects
+from lstmdoctor.measure.bare import adapted
+from lstmdoctor.measure.borrow import borrowed, seeded
+from lstmdoctor.measure.devices import choose_device, full_precision
+from lstmdoctor.measure.exam import Exam
+from lstmdoctor.measure.sampling import MOST
+from lstmdoctor.options import Options
+
+Model = nn.Module | str | os.PathLike[str] | None
+
+
+@dataclass
+class Subject:
+    """A model as it was given: a checkpoint, a live module, or both."""
+
+    source: str
+    checkpoint: Checkpoint | None = None
+    module: nn.Module | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def layers(self) -> list[Layer]:
+        if self.module is not None and (found := layers_in(self.module)):
+            return found
+        if self.checkpoint and (found := layers_of(self.checkpoint)):
+            return found
+        unread = self.checkpoint.unexamined if self.checkpoint else {}
+        for name, reason in unread.items():
+            raise InputError(f"{self.source}: {name} cannot be examined: {reason}")
+        raise NoRecurrentLayer(f"{self.source}: no LSTM, GRU or RNN layer was found in it")
+
+    @property
+    def own(self) -> bool:
+        """Whether the user's own module can be traced. Hand-written cells are rebuilt from their weights."""
+        return self.module is not None and bool(layers_in(self.module))
+
+    @property
+    def expects(self) -> Expects:
+        if self.checkpoint and not self.own:
+            return draft(self.checkpoint, self.layers).expects(self.checkpoint)
+        assert self.module is not None
+        tables = [module for module in self.module.modules() if isinstance(module, nn.Embedding)]
+        size, pad_id = (tables[0].num_embeddings, tables[0].padding_idx) if len(tables) == 1 else (None, None)
+        scalers = (self.checkpoint.scaler, self.checkpoint.target_scaler) if self.checkpoint else (None, None)
+        return Expects(None, size, pad_id, None, *scalers)
+
+
+def open_subject(model: Model, options: Options) -> Subject:
+    if isinstance(model, nn.Module):
+        return Subject(type(model).__name__, module=model)
+    if model is not None and not isinstance(model, str | os.PathLike):
+        raise InputError(f"the model must be an nn.Module or a checkpoint's path, not {type(model).__name__}")
+    checkpoint = None if model is None else read_checkpoint(Path(model))
+    subject = Subject(
+        str(model or options.model), checkpoint, notes=list(checkpoint.notes) if checkpoint else []
+    )
+    if options.model:
+        from lstmdoctor.load.construct import construct
+
+        if checkpoint:
+            _ = subject.layers  # a search passes over a file without any, whatever the class
+        with seeded():
+            subject.module, notes = construct(options, checkpoint)
+        subject.notes += notes
+    return subject
+
+
+@contextmanager
+def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]:
+    """The exam of a subject and, unless `source` is None, its data. The model is handed back as it was."""
+    expects = subject.expects
+    limit = None if options.all else options.samples or MOST
+    data = None if source is None else read_data(source, options, expects, limit)
+    with ExitStack() as stack:
+        stack.enter_context(seeded())
+        device = choose_device(options.device) if data is not None else None
+        stack.enter_context(full_precision(device))
+        if subject.module is not None and subject.own:
+            model = stack.enter_context(borrowed(subject.module, device))
+            tensors = dict(model.state_dict())
+            fresh = subject.checkpoint is None and options.model is not None
+            yield Exam(layers_in(model), tensors, adapted(model, options), model, data, fresh=fresh)
+        else:
+            yield _rebuilt_exam(subject, data, options, device)
+
+
+def _rebuilt_exam(subject: Subject, data: Data | None, options: Options, device: torch.device | None) -> Exam:
+    assert subject.checkpoint is not None
+
+    def exam_of(checkpoint: Checkpoint) -> Exam:
+        layers = layers_of(checkpoint)
+        exam = Exam(layers, checkpoint.tensors, options, given=data, ordered=frozenset(checkpoint.origin))
+        exam.unordered = frozenset(checkpoint.unknown_order)
+        if data is not None:
+            try:
+                exam.model = Rebuilt(draft(checkpoint, layers), data, checkpoint).to(device)
+            except Unavailable as obstacle:
+                exam.obstacle = str(obstacle)
+        return exam
+
+    exam = exam_of(subject.checkpoint)
+    if exam.unordered:
+        checkpoint, notes = handwritten.put_in_order(subject.checkpoint, exam)
+        subject.notes += notes
+        exam = exam_of(checkpoint)
+        if exam.unordered:
+            exam.model, exam.obstacle = None, "the order of its hand-written gates is not known"
+    return exam

@@ -1,0 +1,101 @@
+"""Whether a model works: the question that most rules ask before they accuse it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from lstmdoctor.errors import Unavailable, optional
+from lstmdoctor.results import Score
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+    from lstmdoctor.measure.skill import Skill
+
+# A gain is the share of the way from the baseline to a perfect score.
+USEFUL_GAIN = 0.1  # less is no use to anyone, however significant
+SURE = 2.33  # a z score: 1 in 100 by chance
+LITTLE_GAIN = 0.3  # "no skill" is said only when even a lucky reading of the sample stays below this
+EXCELLENT_GAIN = 0.9
+FEWEST_SAMPLES = 10
+FLAT = 0.05  # predictions that vary by less than this share of the targets' spread
+ADD_MODEL = "add --model FILE:CLASS"
+
+
+def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
+    gains = [measure.gain for measure in skill.measures]
+    if not gains or skill.samples < FEWEST_SAMPLES > len(skill.baseline_answers) / 20:
+        return "unknown"
+    if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in gains):
+        return "yes"
+    hopeless = all(gain.value + 1.645 * gain.stderr < LITTLE_GAIN for gain in gains[:1])
+    trifling = all(gain.z < SURE or gain.value < USEFUL_GAIN / 3 for gain in gains)
+    return "no" if hopeless and trifling else "unknown"
+
+
+def score_of(skill: Skill) -> Score | None:
+    if not skill.measures:
+        return None
+    main = skill.measures[0]
+    others = {name: value for name, value in skill.others.items() if name != main.metric}
+    return Score(
+        main.metric,
+        main.value,
+        main.stderr,
+        main.baseline,
+        main.baseline_name,
+        skill.samples,
+        verdict_on(skill),
+        others,
+    )
+
+
+def gain(exam: Exam) -> float:
+    """Raises `Unavailable` where a poor score could be the fault of a head that we rebuilt wrongly."""
+    skill = exam.skill
+    if not skill.measures:
+        raise Unavailable("every target is the same")
+    if exam.rebuilt and exam.rebuilt.plan.unused and verdict_on(skill) != "yes":
+        raise Unavailable(
+            f"{', '.join(exam.rebuilt.plan.unused[:3])} could not be placed in the head ({ADD_MODEL})"
+        )
+    return max(measure.gain.value for measure in skill.measures)
+
+
+def is_poor(exam: Exam) -> bool:
+    """No skill, or too little to be of use."""
+    if gain(exam) < LITTLE_GAIN and verdict_on(exam.skill) != "yes":
+        if verdict_on(exam.skill) == "no" or exam.skill.samples >= 3 * FEWEST_SAMPLES:
+            return True
+        raise Unavailable("too few samples to tell whether the model works")
+    return False
+
+
+def is_outdone(exam: Exam) -> bool:
+    """A linear fit on the mean of the inputs does clearly better."""
+    fit = optional(lambda: exam.pooled_input_fit)
+    return fit is not None and fit.lead > SURE and fit.skill.gain > fit.model_skill.gain + USEFUL_GAIN
+
+
+def state_is_informative(exam: Exam) -> bool:
+    """A linear fit can read the target from the final state, whatever the head makes of it."""
+    fit = optional(lambda: exam.state_fit)
+    return fit is not None and verdict_on(fit.skill) == "yes" and fit.skill.gain > LITTLE_GAIN
+
+
+def predictions_are_flat(exam: Exam) -> bool:
+    return exam.variation.spread < FLAT
+
+
+def fails_with_any_head(exam: Exam) -> bool:
+    """Poor, and not merely through a head that we guessed."""
+    if not is_poor(exam):
+        return False
+    if exam.own or predictions_are_flat(exam) or not state_is_informative(exam):
+        return True
+    raise Unavailable(f"the poor score may come from the rebuilt head ({ADD_MODEL})")
+
+
+def forgets_early(exam: Exam, floor: float = 0.01, share: float = 0.5) -> bool:
+    """In every layer, both the gradient and the product of forget gates fade before `share` of the sequence."""
+    memories = exam.memory.values()
+    return all(max(memory.reach(floor)) < share * len(memory.gradient) for memory in memories)

@@ -1,0 +1,178 @@
+"""What the state keeps over time, and what the gradient does on its way back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lstmdoctor.errors import optional
+from lstmdoctor.results import Finding
+from lstmdoctor.rules import harm
+from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import number
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+_UPSTREAM = (
+    "gate-order",
+    "batch-mixing",
+    "unscaled-input",
+    "unscaled-target",
+    "padded-readout",
+    "saturated-gates",
+)
+
+
+@Rule(
+    "short-memory",
+    "data",
+    "Most of the sequence is out of the model's reach",
+    means="The state forgets within a few steps, so neither the answer nor the gradient connects with the early "
+    "part of the sequence, and what is in reach does not tell the target.",
+    measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the fewest last "
+    "steps that give the same answers. The model must also do poorly, and a linear fit on its final state as well.",
+    fine="Many good forecasters use only their last few steps. A model that works is not reported.",
+    fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool over time, or "
+    "add attention. Then retrain.",
+    depth=42,
+    symptom_of=(*_UPSTREAM, "unused-layer", "bidirectional-readout", "misplaced-forget-bias"),
+    thresholds={
+        "faded": Threshold(0.01, "The gradient, or product of forget gates, relative to lag 0."),
+        "share": Threshold(0.5, "The share of the sequence that may still be in reach."),
+    },
+)
+def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    if not harm.forgets_early(exam, limits["faded"], limits["share"]):
+        return
+    if not (harm.is_poor(exam) or harm.is_outdone(exam)) or harm.state_is_informative(exam):
+        return
+    context = exam.context
+    if context.steps > limits["share"] * context.typical_length:
+        return
+    name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
+    gradient, product = memory.reach(limits["faded"])
+    size = next(layer.hidden_size for layer in exam.layers if layer.name == name)
+    yield Finding(
+        "error",
+        name,
+        f"the last {context.steps} of {context.typical_length} steps decide the answer; the gradient falls below "
+        f"{limits['faded']:.0%} after {gradient} steps, and the product of forget gates after {product}",
+        "If the answer lies earlier, start each layer's gates with time scales up to the sequence length, and retrain:\n"
+        f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
+        f"bias_ih.data[{size}:{2 * size}] = b"
+        + (f"; bias_ih.data[:{size}] = -b" if memory.lag.cell is not None else ""),
+        {
+            "context": context.steps,
+            "length": context.typical_length,
+            "gradient_reach": gradient,
+            "forget_reach": product,
+        },
+        retrain=True,
+    )
+
+
+@Rule(
+    "exploding-gradient",
+    "data",
+    "The gradient grows on its way back in time",
+    means="The dynamics are chaotic: a tiny change early in the sequence changes the answer completely, and training "
+    "takes wild steps.",
+    measured="The median over sequences of the gradient to h and c at each lag, relative to lag 0, by backpropagation "
+    "through the traced gates.",
+    fine="In a model that scores well it is a note.",
+    fix="Clip the gradient norm at 1 to 5, initialise the recurrent weights orthogonally, lower the learning rate, "
+    "and retrain.",
+    depth=32,
+    symptom_of=(*_UPSTREAM, "stale-gradients"),
+    thresholds={"growth": Threshold(100.0, "Working models stay within a few times the gradient at lag 0.")},
+)
+def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    for name, memory in exam.memory.items():
+        growth, lag = memory.growth
+        if growth > limits["growth"]:
+            gain = optional(lambda: harm.gain(exam))
+            hurt = gain is not None and (gain < harm.LITTLE_GAIN or harm.is_outdone(exam))
+            suspect = growth > limits["growth"] ** 2 and (gain is None or gain < harm.EXCELLENT_GAIN)
+            yield Finding(
+                "error" if hurt else "warning" if suspect else "note",
+                name,
+                f"the gradient grows {number(growth)} times over {lag} steps",
+                "Initialise the recurrent weights orthogonally, lower the learning rate, and retrain with clipping:\n"
+                "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+                {"growth": growth, "lag": lag},
+                retrain=True,
+            )
+
+
+@Rule(
+    "cell-growth",
+    "data",
+    "The cell grows without bound, and errors grow with it",
+    means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer responds. It "
+    "shows on sequences longer than those seen in training.",
+    measured="The size of c by step must keep rising, and the loss late in the sequence, or on the longest "
+    "sequences, must be significantly larger than early on or on the shortest.",
+    fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
+    fix="Train on sequences as long as those in use, or reset the state at the training length.",
+    depth=40,
+    symptom_of=_UPSTREAM,
+    thresholds={
+        "size": Threshold(10.0, "The root mean square of c; tanh is flat beyond 3."),
+        "worsening": Threshold(2.0, "The late loss over the early loss."),
+    },
+)
+def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    for name, stats in exam.main.stats.items():
+        if stats.cell_norm is None or len(stats.cell_norm) < 8:
+            continue
+        sizes = stats.cell_norm.flip(0) if name.endswith("_reverse") else stats.cell_norm
+        middle, end = float(sizes[len(sizes) // 2]), float(sizes[-1])
+        if end < limits["size"] or end < 1.4 * middle:
+            continue
+        trend = exam.loss_trend
+        if trend.z > 3 and trend.late > limits["worsening"] * trend.early and trend.late_gain < 0.5:
+            yield Finding(
+                "error",
+                name,
+                f"|c| keeps rising, to {number(end)} at step {len(sizes):,}, and the loss with it, from {number(trend.early)} to {number(trend.late)}",
+                "Train on sequences as long as these, or reset the state at the length used in training.",
+                {"cell_size": end, "early_loss": trend.early, "late_loss": trend.late},
+                retrain=True,
+            )
+
+
+@Rule(
+    "long-sequences",
+    "data",
+    "The sequences are very long, or a few are much longer than the rest",
+    means="Training time grows with the longest sequence in each batch, and few LSTMs use more than a few hundred steps.",
+    measured="The lengths of the sequences. It is a note.",
+    fine="When the task needs them and training is fast enough.",
+    fix="Downsample, truncate at the 95th percentile, or batch sequences of similar length together.",
+    depth=80,
+    thresholds={
+        "steps": Threshold(500, "Beyond this, backpropagation through time is slow and rarely useful."),
+        "tail": Threshold(2.0, "The longest sequence over the 95th percentile."),
+    },
+)
+def long_sequences(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    lengths = exam.data.lengths.copy()
+    lengths.sort()
+    longest, usual = int(lengths[-1]), int(lengths[int(0.95 * (len(lengths) - 1))])
+    evidence = {"longest": longest, "percentile_95": usual}
+    if longest > limits["tail"] * usual and longest > 50:
+        message = f"95% of the sequences have at most {usual:,} steps, but the longest has {longest:,}"
+        yield Finding("note", "input", message, f"Truncate at {usual:,} steps, or batch by length.", evidence)
+    elif longest > limits["steps"]:
+        context = optional(lambda: exam.context)
+        used = (
+            f"; the last {context.steps} decide the answer" if context and 2 * context.steps < longest else ""
+        )
+        yield Finding(
+            "note",
+            "input",
+            f"sequences have up to {longest:,} steps{used}",
+            "Shorter ones would train faster.",
+            evidence,
+        )

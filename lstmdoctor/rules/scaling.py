@@ -1,0 +1,143 @@
+"""Inputs and targets on a scale that the model cannot use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lstmdoctor.errors import Unavailable, optional
+from lstmdoctor.results import Finding, Severity
+from lstmdoctor.rules import harm
+from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import feature_name, number
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+_SCALE_TABLE = "If the model was trained on scaled values, add --scale standard or --scale minmax, with --scale-from TRAIN. Otherwise "
+
+
+def _advice(exam: Exam, what: str, code: str) -> str:
+    lead = (
+        _SCALE_TABLE
+        if exam.data.scaling == "raw"
+        else "If training scaled the data, scale it the same way here. Otherwise "
+    )
+    return f"{lead}standardise {what} with the training set's mean and std, then retrain:\n{code}"
+
+
+@Rule(
+    "unscaled-input",
+    "data",
+    "Features are too large or too small for the gates",
+    means="A feature in the hundreds pushes every gate to 0 or 1, where no gradient flows, and drowns the others. "
+    "Features in the thousandths barely move the gates. Either the model was trained that way, or it was trained on "
+    "scaled values and has now been given raw ones.",
+    measured="On what the first recurrent layer really receives, so scaling inside your own `forward()` counts: the "
+    "size of each feature, the input's share of the pre-activations, and the share of gate values at the rails.",
+    fine="When the model scores well in spite of it; that is a note.",
+    fix="Standardise each feature with the training set's mean and std, and retrain. For a table, `--scale` applies "
+    "the scaling.",
+    depth=16,
+    thresholds={
+        "size": Threshold(8.0, "The root mean square of the largest feature. Scaled ones stay below 3."),
+        "drive": Threshold(
+            3.0, "The input's share of the pre-activations; a sigmoid is flat beyond about 4."
+        ),
+        "pinned": Threshold(
+            0.5, "Gate values at the rails, from which a model that has some skill is accused."
+        ),
+        "faint": Threshold(
+            0.02, "The std of the input's share of the pre-activations, too small to learn from."
+        ),
+    },
+)
+def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    name, first = next(iter(exam.activity.items()))
+    inputs, gain = exam.inputs, optional(lambda: harm.gain(exam))
+    if inputs.mean is None or inputs.std is None:
+        if first.input_size.size > 1:  # an embedding
+            return
+        mean, std = first.input_size, first.input_size * 0
+    else:
+        mean, std = inputs.mean, inputs.std
+    sizes = (mean**2 + std**2) ** 0.5
+    worst = int(sizes.argmax())
+    hurt = gain is not None and (gain < harm.LITTLE_GAIN or harm.is_outdone(exam))
+    evidence = {
+        "feature": worst,
+        "mean": mean[worst],
+        "std": std[worst],
+        "drive": first.drive,
+        "share": first.pinned,
+    }
+    described = f"{feature_name(exam, worst)} has mean {number(mean[worst])} and std {number(std[worst])}"
+    fix = _advice(exam, "each feature", "x = (x - train_x.mean((0, 1))) / train_x.std((0, 1))")
+
+    if min(sizes[worst], first.input_size.max()) > limits["size"] and first.drive > limits["drive"] / (
+        1 + hurt
+    ):
+        severity: Severity = "error" if hurt else "note"
+        if not hurt and first.pinned > limits["pinned"] and (gain is None or gain < harm.EXCELLENT_GAIN):
+            severity = "warning"
+        message = f"{described}; in {name}, {first.pinned:.0%} of gate values are within 0.01 of 0 or 1"
+        yield Finding(severity, "input", message, fix, evidence, retrain=True)
+    elif (
+        first.drive_spread < limits["faint"] and std.max() < 0.05 and std.max() > 0 and inputs.std is not None
+    ):
+        if gain is None:
+            raise Unavailable("the features are tiny, and it needs labels to tell whether that hurts")
+        if hurt:
+            message = f"no feature has a std above {number(std.max())}, which moves the gates by {first.drive_spread / 4:.1g}"
+            yield Finding(
+                "error", "input", message, fix, evidence | {"drive_spread": first.drive_spread}, retrain=True
+            )
+
+
+@Rule(
+    "unscaled-target",
+    "data",
+    "The targets lie beyond the head's reach",
+    means="A state stays within ±1, so a linear head needs huge weights to reach targets in the hundreds. Training "
+    "drives every unit to its limit to get near their mean, and the model ends up answering a constant. Or the model "
+    "was trained on scaled targets and is now compared with raw ones.",
+    measured="The targets' range is compared with the outputs', and with the most that the last linear layer can give.",
+    fine="When the model reaches them: that is never reported. From a checkpoint alone, outputs that follow the "
+    "targets on another scale give only a note, as `forward()` may rescale them.",
+    fix="Standardise the targets, retrain, and convert the predictions back.",
+    depth=18,
+    symptom_of=("unscaled-input", "gate-order"),
+    thresholds={
+        "size": Threshold(5.0, "The targets' root mean square; an untrained head reaches about this far."),
+        "missed": Threshold(0.2, "The share of targets that lie beyond every prediction."),
+    },
+)
+def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    if exam.problem.kind != "regression" or harm.gain(exam) > harm.EXCELLENT_GAIN:
+        return
+    targets, predicted, variation = exam.answers.target, exam.answers.predicted, exam.variation
+    low, high = float(predicted.min()), float(predicted.max())
+    slack = 0.1 * targets.std()
+    missed = float(((targets < low - slack) | (targets > high + slack)).mean())
+    if (targets**2).mean() ** 0.5 < limits["size"] or missed < limits["missed"]:
+        return
+    straining = variation.reach is not None and max(-low, high) > 0.7 * max(
+        -variation.reach[0], variation.reach[1]
+    )
+    if not (straining or harm.is_poor(exam)):
+        return
+    message = (
+        f"the targets run from {number(targets.min())} to {number(targets.max())}, "
+        f"but the predictions only from {number(low)} to {number(high)}"
+    )
+    message += (
+        f", and the head can give at most {number(variation.reach[1])}"
+        if straining and variation.reach
+        else ""
+    )
+    # A head that was trained on scaled targets is small, and follows them.
+    rescaled = not straining and abs(variation.correlation) > 0.5 and max(-low, high) < limits["size"] * 2
+    severity: Severity = "note" if rescaled and exam.rebuilt and exam.data.scaling != "raw" else "error"
+    evidence = {"share": missed, "reach": variation.reach, "correlation": variation.correlation}
+    fix = _advice(exam, "the targets", "y = (y - train_y.mean()) / train_y.std()")
+    yield Finding(severity, "targets", message, fix, evidence, retrain=not rescaled)

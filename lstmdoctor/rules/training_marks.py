@@ -1,0 +1,135 @@
+"""What the weights show of their initialisation and training."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lstmdoctor.errors import optional
+from lstmdoctor.results import Finding
+from lstmdoctor.rules import harm
+from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import attribute, number
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+    from lstmdoctor.measure.weights import Matrix, Weights
+
+_ROUNDING = 1.004  # of bfloat16
+_SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
+
+
+def _as_drawn(matrix: Matrix, fewest: int) -> bool:
+    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE:
+        return False
+    within_default = 1 - 20 / matrix.entries < matrix.largest * _ROUNDING and matrix.largest <= 1 + 1e-6
+    # At another scale, as after weight decay or Xavier's rule, only a large matrix has an edge sharp enough.
+    return within_default or (matrix.entries >= 3000 and abs(matrix.largest / matrix.growth - 1) < 0.03)
+
+
+def _untouched(weights: Weights, limits: Limits) -> list[str]:
+    recurrent = _as_drawn(weights.recurrent, 192) or weights.orthogonality_error < 1e-5
+    recurrent &= weights.layer.cell.kind != "rnn" or weights.orthogonality_error >= 1e-5
+    if not recurrent and weights.slice_scores.max() > limits["correlation"]:
+        return []
+    given = _as_drawn(weights.input, 32 if recurrent else 1000)
+    return ["weight_ih"] * given + ["weight_hh"] * recurrent
+
+
+@Rule(
+    "untrained-weights",
+    "weights",
+    "A matrix was never trained, or has decayed to nothing",
+    means="No gradient reached the matrix: it was frozen or left out of the optimizer, the checkpoint was saved "
+    "before training, the learning rate was far too low, or the layer only ever saw one step. In the top reverse "
+    "layer it means that the head reads `out[:, -1]`, where that direction has seen a single step.",
+    measured="PyTorch draws weights uniformly within ±1/√H. Any training pushes some entries past that bound and "
+    "blurs the draw's sharp edge, so a matrix that keeps both, or is still exactly orthogonal, is untouched. One that "
+    "has barely left the bound is reported only when the model does poorly.",
+    fine="In a model built fresh, which is not checked, and in a reservoir that is frozen on purpose.",
+    fix="Give the optimizer all of `model.parameters()`, feed whole sequences, and save after training.",
+    depth=38,
+    symptom_of=(
+        "batch-mixing",
+        "single-step",
+        "unused-layer",
+        "bidirectional-readout",
+        "unscaled-input",
+        "padded-readout",
+        "stale-gradients",
+    ),
+    thresholds={
+        "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
+        "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
+        "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
+    },
+)
+def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    if exam.fresh:
+        return
+    every = [weights for module in exam.modules.values() for weights in module]
+    untouched = {weights: _untouched(weights, limits) for weights in every}
+    poor = optional(lambda: harm.is_poor(exam))
+    severity = "error" if poor else "warning"
+    for weights, parts in untouched.items():
+        layer, evidence = (
+            weights.layer,
+            {"matrices": parts, "growth": weights.recurrent.growth, "largest": weights.recurrent.largest},
+        )
+        top_reverse = layer.reverse and weights is exam.modules[layer.module][-1]
+        if parts == ["weight_hh"] and top_reverse and not untouched[exam.modules[layer.module][-2]]:
+            message = "weight_hh never changed: the head reads the last position, where this direction has seen one step"
+            fix = f"Read both directions' final states, then retrain:\n_, (h_n, _) = {attribute(layer.module)}(x)\nlast = torch.cat([h_n[-2], h_n[-1]], dim=1)"
+        elif parts == ["weight_hh"]:
+            message = "weight_hh is still as it was initialised, so the layer has learned nothing about order"
+            fix = "Feed sequences longer than one step as (batch, time, features), check that weight_hh is not frozen, then retrain."
+        elif parts:
+            message = f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised"
+            fix = "Check that the layer's output is used, that the optimizer has its parameters, and that the checkpoint was saved after training."
+        elif max(weights.recurrent.growth, 0 if poor is False else -1) < limits["decayed"] and (
+            poor is not False
+        ):
+            message = f"weight_hh has decayed to {number(weights.recurrent.growth)} of its initial size"
+            fix = "Lower the weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
+        elif poor and all(
+            max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
+            for w in every
+        ):
+            message = f"the weights have barely left their initial range (largest {weights.recurrent.largest:.2f} of 1/√H)"
+            fix = "Raise the learning rate tenfold (Adam usually wants 0.001) or train for longer."
+        else:
+            continue
+        yield Finding(severity, layer.name, message, fix, evidence, retrain=True)
+
+
+@Rule(
+    "recurrent-init",
+    "weights",
+    "The recurrent weights start far from orthogonal",
+    means="An orthogonal recurrent matrix passes gradient back without shrinking or stretching it. A spectral norm "
+    "far above 1 invites exploding gradients.",
+    measured="The singular values of each slice of `weight_hh`. It is a note, given for a freshly built model.",
+    fine="On short sequences PyTorch's default trains well.",
+    fix="Initialise each slice with `nn.init.orthogonal_`.",
+    depth=71,
+    thresholds={
+        "distance": Threshold(0.3, "The singular values' mean distance from 1; the default draw has 0.5.")
+    },
+)
+def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    for module in exam.modules.values() if exam.fresh else ():
+        weights = max(module, key=lambda each: abs(each.singular_values - 1).mean())
+        layer, values = weights.layer, weights.singular_values
+        distance = float(abs(values - 1).mean())
+        if distance > limits["distance"] and weights.orthogonality_error > 1e-3:
+            yield Finding(
+                "note",
+                layer.name,
+                f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal ones are all 1",
+                f"For long sequences:\nfor name, weight in {attribute(layer.module)}.named_parameters():\n"
+                f'    if "weight_hh" in name: [nn.init.orthogonal_(part) for part in weight.data.chunk({len(values)})]',
+                {
+                    "spectral_norm": dict(zip(layer.cell.slices, values[:, -1].tolist(), strict=True)),
+                    "distance": distance,
+                },
+            )

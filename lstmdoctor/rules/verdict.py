@@ -1,0 +1,83 @@
+"""From all findings to one verdict and its headline."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lstmdoctor.errors import Unavailable, optional
+from lstmdoctor.results import Finding, Score, Skipped, Verdict
+from lstmdoctor.rules import harm
+from lstmdoctor.rules.engine import judge
+from lstmdoctor.rules.wording import against_baseline
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.exam import Exam
+
+NO_FAULT = "No fault found in what was checked"
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    headline: str
+    findings: list[Finding]
+    skipped: list[Skipped]
+    score: Score | None
+
+
+def conclude(exam: Exam) -> Conclusion:
+    findings, skipped = judge(exam, ("weights", "data", "forward"), exam.options)
+    score = optional(lambda: harm.score_of(exam.skill))
+    faults = [finding for finding in findings if finding.severity != "note"]
+    doubt = _doubt(exam, score)
+    if [fault.rule for fault in faults] == ["no-skill"] and (doubt or exam.fresh):
+        findings.remove(faults.pop())
+        skipped.append(Skipped("no-skill", doubt or "the model has not been trained"))
+
+    summary = against_baseline(score) if score else None
+    if faults:
+        return Conclusion("sick", f"Sick: {_sickness(faults[0], score, summary)}", findings, skipped, score)
+    if score and score.skill == "yes" and not doubt:
+        return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
+    reasons = "; ".join(filter(None, [summary, doubt]))
+    headline = f"Inconclusive: {NO_FAULT}" + (f". {reasons[0].upper()}{reasons[1:]}" if reasons else "")
+    return Conclusion("inconclusive", headline, findings, skipped, score)
+
+
+def _sickness(cause: Finding, score: Score | None, summary: str | None) -> str:
+    if cause.rule == "lagged-copy":
+        return "the forecast is no better than repeating the last value"
+    if score is None or summary is None:
+        return f"{cause.rule} in {cause.where}"
+    return f"{cause.rule}, in spite of {summary}" if score.skill == "yes" else summary
+
+
+def _doubt(exam: Exam, score: Score | None) -> str | None:
+    """Why the score, or the lack of one, must not be taken at its face value."""
+    if exam.given is None:
+        return None
+    try:
+        harm.gain(exam)
+    except Unavailable as reason:
+        return f"scoring {reason}" if str(reason).startswith("needs") else str(reason)
+    assert score is not None
+    if score.skill != "yes":
+        if exam.data.scaling == "fitted":
+            return (
+                "the scaling was fitted on this file and may differ from training's (add --scale-from TRAIN)"
+            )
+        if exam.data.scaling == "raw":
+            return "the table's values were used as they are; if training scaled them, add --scale"
+        if exam.rebuilt:
+            return (
+                f"the model was rebuilt from its weights, and that guess may be at fault ({harm.ADD_MODEL})"
+            )
+        return None
+    copy = optional(lambda: exam.persistence)
+    if copy and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore:
+        return f"repeating the last value does better (R² {copy.r_squared:.3f})"
+    rival = exam.guessed.rival if exam.rebuilt else None
+    if rival and rival.lead > 0 and rival.changed and "padded-readout" not in exam.options.ignore:
+        return f"{rival.changed:,} of {rival.compared:,} predictions may depend on the padding ({harm.ADD_MODEL})"
+    return None
