@@ -86,13 +86,12 @@ class Examples:
         return range(len(source) if _is_indexed(source) else 0)
 
     def _read(self, rows: list[int] | None = None) -> Iterator[Example]:
-        source, size = self.source, None
+        source = self.source
         if isinstance(source, DataLoader):
-            size = source.batch_size
-            if size and isinstance(source.dataset, Sized):
-                size = min(size, len(source.dataset if rows is None else rows))
             if rows is not None:
-                source = DataLoader(source.dataset, size, sampler=rows, collate_fn=source.collate_fn)
+                source = DataLoader(
+                    source.dataset, source.batch_size, sampler=rows, collate_fn=source.collate_fn
+                )
         elif _is_indexed(source):
             source = map(source.__getitem__, range(len(source)) if rows is None else rows)
         items = iter(source)
@@ -100,11 +99,11 @@ class Examples:
         if not _is_indexed(self.source) or isinstance(self.source, list):
             self.batched = self.batched or any(_is_batch(item, self.expects) for item in first)
         if self.batched:
-            yield from self._unbatch(chain(first, items), size)
+            yield from self._unbatch(chain(first, items), _batch_sizes(source))
         else:
             yield from map(fields_of, chain(first, items))
 
-    def _unbatch(self, batches: Iterable[Any], size: int | None) -> Iterator[Example]:
+    def _unbatch(self, batches: Iterable[Any], sizes: Iterator[int | None]) -> Iterator[Example]:
         stacked = getattr(self.source, "collate_fn", None) is default_collate  # then a list is never ragged
 
         def split(batch: Any) -> Columns:
@@ -114,7 +113,7 @@ class Examples:
         tables, held, time_major = map(split, batches), [], None
         for columns in islice(tables, 8):  # a batch as wide as it is long does not show its layout
             held.append(columns)
-            if (time_major := is_time_major(columns, input_name(columns), size)) is not None:
+            if (time_major := is_time_major(columns, input_name(columns), next(sizes, None))) is not None:
                 break
         for columns in chain(held, tables):
             name = input_name(columns)
@@ -131,6 +130,14 @@ class Examples:
                 raise InputError(f"the parts of a batch do not match row for row: shapes {shapes}")
             for row in range(rows[0]):
                 yield {key: column[row] for key, column in parts.items()}
+
+
+def _batch_sizes(source: Any) -> Iterator[int | None]:
+    """How many sequences each batch holds, where a loader says."""
+    size = source.batch_size if isinstance(source, DataLoader) else None
+    if size and isinstance(source.sampler, Sized):
+        return (min(size, left) for left in range(len(source.sampler), 0, -size))
+    return iter([size])
 
 
 def is_piecewise(source: Any, expects: Expects) -> bool:

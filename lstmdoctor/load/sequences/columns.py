@@ -165,8 +165,8 @@ def _flatten(value: Any, depth: int = 0) -> dict[str, Any]:
 
 def _rank(value: Any) -> int:
     rank = 0
-    while isinstance(value, list | tuple) and value and rank < MAX_NESTING:
-        value, rank = value[0], rank + 1
+    while isinstance(value, list | tuple) and rank < MAX_NESTING:
+        value, rank = value[0] if value else None, rank + 1
     return rank + getattr(value, "ndim", 0)
 
 
