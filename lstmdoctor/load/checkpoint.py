@@ -37,7 +37,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_pickled(path: Path) -> Any:
-    """What a torch, safetensors or pickle file holds: containers, tensors, arrays, and a `Record` for the rest."""
+    """What a torch, safetensors or pickle file holds: containers, tensors, arrays and inert `Record`s."""
     with _reading(path):
         kind = sniff.format_of(path)
         if kind in _EXTRAS:
@@ -54,7 +54,7 @@ def read_pickled(path: Path) -> Any:
 
 
 def interpret(root: Any, path: Path) -> Checkpoint:
-    """The model in what `read_pickled` returned. Tensors that need no conversion share their memory with it."""
+    """The model in what `read_pickled` returned. Unconverted tensors share their memory with it."""
     model, notes = choose(find_weights(root, path), path)
     modules = {bare_name(f"{name}.")[:-1]: module for name, module in model.modules.items()}
     checkpoint = in_torch_terms(model.values, path)

@@ -5,14 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lstmdoctor.load.formats.limits import check_unpacked
-from lstmdoctor.load.formats.revive import QUANTIZED
-from lstmdoctor.load.formats.state import SPARE_COPY, bare_name, join
-from lstmdoctor.load.formats.unpickle import Record
+from lstmdoctor.load.formats.quantized import dequantized
+from lstmdoctor.load.formats.state import SPARE_COPY, bare_name
 from lstmdoctor.load.records import Checkpoint
 
 _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\.(?:\d+\.)?_?(.+)")
@@ -30,12 +28,12 @@ def piece_of(stored_name: str) -> tuple[str, str]:
 
 def in_torch_terms(values: dict[str, Any], path: Path) -> Checkpoint:
     checkpoint = Checkpoint(str(path), {})
-    stored = _unwrapped(_dequantized(values, checkpoint))
+    stored = _unwrapped(dequantized(values, checkpoint))
     check_unpacked(sum(tensor.nbytes for tensor in stored.values()), path)  # views can repeat their data
     narrow = sorted({str(t.dtype) for t in stored.values() if t.is_floating_point() and t.itemsize < 4})
     if narrow:
         checkpoint.notes.append(f"weights stored as {', '.join(narrow).replace('torch.', '')} run in float32")
-    stored = {name: widened(tensor) for name, tensor in stored.items()}
+    stored = {name: _widened(tensor) for name, tensor in stored.items()}
 
     pieces: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in _without_copies(stored, checkpoint).items():
@@ -50,13 +48,8 @@ def in_torch_terms(values: dict[str, Any], path: Path) -> Checkpoint:
     return checkpoint
 
 
-def widened(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-
-
-def as_tensor(value: Tensor | np.ndarray) -> Tensor:
-    """Shares the value's memory."""
-    return torch.as_tensor(value).detach()
 
 
 def _unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -122,71 +115,3 @@ def _orthogonal(original: Tensor, base: Tensor) -> Tensor:
         )
     parametrization.base = base
     return parametrization(original)
-
-
-def _dequantized(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Dynamically quantised modules, as the float modules that they were made from."""
-    tensors: dict[str, Tensor] = {}
-    stacks: dict[str, list[tuple[Tensor | None, ...]]] = defaultdict(list)
-    quantized = set()
-
-    def add(module: str, parts: dict[str, Tensor | None]) -> None:
-        quantized.add(module)
-        tensors.update({join(module, name): as_tensor(t) for name, t in parts.items() if t is not None})
-
-    for name, value in values.items():
-        owner, _, last = name.rpartition(".")
-        if isinstance(value, Tensor | np.ndarray):
-            tensors[name] = as_tensor(value)
-        elif match := re.fullmatch(r"(?:(.*)\.)?_all_weight_values\.(\d+)\.param", name):
-            module, (_, biases, _, _, packed) = match[1] or "", _contents(value)
-            (weight_ih, bias_ih), (weight_hh, bias_hh) = map(_contents, packed)
-            stacks[module].append((weight_ih, weight_hh, *(biases or (bias_ih, bias_hh))))
-            add(module, {"weight_ih_l0": stacks[module][0][0]})  # holds the module's place in the order
-        elif last.startswith("_packed_weight_"):
-            add(
-                owner,
-                dict(
-                    zip((last.removeprefix("_packed_"), f"bias_{last[-2:]}"), _contents(value), strict=True)
-                ),
-            )
-        elif last == "_packed_params":
-            module = owner.removesuffix("_packed_params").removesuffix(".")
-            add(module, dict(zip(("weight", "bias"), _contents(value), strict=True)))
-        elif isinstance(value, Record) and value.kind == QUANTIZED and value.state is not None:
-            add(owner.removesuffix("._packed_params"), {last.removeprefix("_packed_"): value.state})
-    for module, stack in stacks.items():
-        directions = _directions(stack)
-        if directions is None:
-            checkpoint.notes.append(f"{module} is two layers, not two directions; its int8 form does not say")
-            checkpoint.unrunnable = f"the int8 form of {module} does not say whether it is bidirectional"
-        for position, layer in enumerate(stack):
-            index, reverse = divmod(position, directions or 1)
-            names = (
-                f"{part}_l{index}{'_reverse' * reverse}"
-                for part in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-            )
-            add(
-                module, {name: t for name, t in zip(names, layer, strict=True) if t is not None and t.numel()}
-            )
-    if quantized:
-        checkpoint.notes.append(
-            "quantised weights run in float32, so outputs differ slightly from the model's"
-        )
-    leftovers = {join(module, name) for module in quantized for name in ("scale", "zero_point")}
-    return {name: tensor for name, tensor in tensors.items() if name not in leftovers}
-
-
-def _contents(packed: Any) -> list[Any]:
-    """The fields of a packed object, with quantised tensors in float32."""
-    if isinstance(packed, Record):
-        packed = packed.state[0] if packed.name == "ScriptObject" else packed.state
-    return [item.state if isinstance(item, Record) and item.kind == QUANTIZED else item for item in packed]
-
-
-def _directions(stack: list[Any]) -> int | None:
-    """Packed layers are only numbered, so their input widths have to tell."""
-    inputs, hidden = [layer[0].shape[1] for layer in stack], stack[0][1].shape[1]
-    if inputs == [hidden, hidden]:
-        return None
-    return 1 if all(size == hidden for size in inputs[1:]) else 2

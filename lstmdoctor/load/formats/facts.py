@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -67,7 +68,7 @@ def _add_module_facts(checkpoint: Checkpoint, modules: dict[str, Record]) -> Non
             children[name.rpartition(".")[0]].append((name, module))
     for parent, inside in children.items():
         if parent in modules and modules[parent].name == "Sequential":  # elsewhere only forward() knows
-            for (name, module), (_, following) in zip(inside, inside[1:], strict=False):
+            for (name, module), (_, following) in pairwise(inside):
                 if module.name == "Linear" and following.name in _ACTIVATIONS:
                     checkpoint.activations[name] = _ACTIVATIONS[following.name]
 

@@ -71,7 +71,8 @@ def adopt_cells(checkpoint: Checkpoint, modules: dict[str, Record]) -> None:
         checkpoint.notes.append(
             f"{name} is a hand-written {found.cell.kind.upper()} cell, read from {sources}"
         )
-        replaced |= dict.fromkeys(keys, {join(name, part): tensor for part, tensor in parts.items()})
+        renamed = {join(name, part): tensor for part, tensor in parts.items()}
+        replaced |= dict.fromkeys(keys, renamed)
     if replaced:
         checkpoint.stored = checkpoint.stored or original
         checkpoint.tensors = {}

@@ -17,7 +17,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
 }  # fmt: skip
 _PASSIVE = re.compile(r"InputLayer|Identity|.*Dropout.*|GaussianNoise|ActivityRegularization")
-_PASSIVE_NAME = re.compile(r"input|dropout|activation|masking|noise")
+_PASSIVE_NAME = re.compile(r"input|dropout|activation|masking|noise|flatten|global_")
 _STANDARD_CELL = re.compile(r"(CuDNN)?(LSTM|GRU|SimpleRNN)(Cell)?")
 
 
@@ -66,7 +66,7 @@ class _Reader(Chain):
         match kind, arrays:
             case _ if cells or re.search("LSTM|GRU|RNN|Bidirectional", kind):
                 self._recurrent(name, kind, config, cells)
-            case "Embedding", [table] if not self.checkpoint.tensors:
+            case "Embedding", [table] if not self.checkpoint.tensors or layer.kind is None:
                 self.put(name, weight=table)
                 self.masked = bool(config.get("mask_zero"))
             case "Masking", _:
@@ -113,7 +113,7 @@ class _Reader(Chain):
         if both_ways and "layer" in outer:
             kind, config = outer["layer"]["class_name"], outer["layer"]["config"]
         settings = [config] * len(cells)
-        kinds = [kind] if config else []
+        kinds = [kind] if "name" in config else []
         if kind == "RNN" and "cell" in config:
             described = config["cell"]["config"].get("cells", [config["cell"]])
             kinds = [one["class_name"] for one in described]
@@ -158,7 +158,7 @@ class _Reader(Chain):
 
 
 def _function_name(given: Any) -> str:
-    return str(given.get("config") if isinstance(given, dict) else given or "linear")[:40]
+    return str(given.get("config") if isinstance(given, dict) else given or "linear")[:50]
 
 
 def _is_cell(folder: str, arrays: dict[str, np.ndarray]) -> bool:
@@ -180,7 +180,7 @@ def _obstacle(arrays: list[np.ndarray], config: dict[str, Any]) -> str | None:
     if activation != "tanh" and not (rows == hidden and activation == "relu"):
         return f"it uses {activation} in place of tanh"
     gate = _function_name(config.get("recurrent_activation", "sigmoid"))
-    return None if gate == "sigmoid" else f"its gates use {gate} in place of sigmoid"
+    return None if gate == "sigmoid" or rows == hidden else f"its gates use {gate} in place of sigmoid"
 
 
 def _guessed_kind(layer: KerasLayer) -> str:

@@ -45,24 +45,26 @@ def read_layers(path: Path, zipped: bool) -> list[KerasLayer]:
             description, source = archive.read("config.json"), io.BytesIO(archive.read("model.weights.h5"))
     with h5py.File(source, "r") as file:
         datasets = _datasets(file, path)
-        listing = (
-            file["model_weights"]
-            if isinstance(file.get("model_weights", getlink=True), h5py.HardLink)
-            else file
-        )
+        listing = _own_group(file, "model_weights") or file
         listed = _names(listing, "layer_names")
+        version = str(np.asarray(file.attrs.get("keras_version", "")).astype(str))
         description = description or file.attrs.get("model_config")
-        if listed:
-            store = _listed_store(listing, listed, datasets)
-        else:
-            store = _numbered_store(datasets)
+        store = _listed_store(listing, listed, datasets) if listed else _numbered_store(datasets)
+        numbered = sorted(_own_group(file, "layers") or (), key=natural_key)
         if not store and not listed and description is None:
             raise InputError(f"{path} is an HDF5 file with no Keras weights; if it is the data, {SWAPPED}")
     model = json.loads(description) if description is not None else {}
     layers = list(_described(model, "", store, bool(listed), path))
     if not layers:
-        layers = [KerasLayer(name, None) for name in listed]
+        old = re.fullmatch(r"2\.[0-2]\.\d+", version)  # not tf.keras, whose versions end in -tf
+        defaults = {"recurrent_activation": "hard_sigmoid (the default before Keras 2.3)"} if old else {}
+        layers = [KerasLayer(name, None, defaults) for name in listed or numbered]
     return _with_undescribed(layers, store)
+
+
+def _own_group(file: h5py.File, name: str) -> h5py.Group | None:
+    """Not a link, which could lead to another file."""
+    return file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
 
 
 def _datasets(file: h5py.File, path: Path) -> dict[str, h5py.Dataset]:
@@ -122,7 +124,7 @@ def _numbered_store(datasets: dict[str, h5py.Dataset]) -> Store:
 def _described(
     model: dict[str, Any], folder: str, store: Store, listed: bool, path: Path
 ) -> Iterator[KerasLayer]:
-    """The layers that the model's description names, nested models flattened. Takes their arrays from `store`."""
+    """The described layers, nested models flattened. Takes their arrays from `store`."""
     config = model.get("config", {})
     counts: Counter[str] = Counter()
     entries = config if isinstance(config, list) else config.get("layers", [])

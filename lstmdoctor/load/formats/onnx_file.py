@@ -113,9 +113,10 @@ class _Reader(Chain):
                     flow, index, np.where(index == -1, _TO_THE_END, index + 1), given.get("axis", 0)
                 )
             case "Slice", _:
-                return _picked(
-                    flow, *(fixed[:3] or [given[key] for key in ("starts", "ends", "axes") if key in given])
-                )
+                bounds: list[Any] = fixed or [
+                    given.get(key) for key in ("starts", "ends", "axes")
+                ]  # before opset 10
+                return _picked(flow, *bounds[:3])
             case "ReduceMean" | "ReduceMax", _ if flow.readout == "steps" and not self.since_top:
                 over_time = list(fixed[0] if fixed else given.get("axes", ())) == [flow.time_axis]
                 return (
@@ -220,7 +221,7 @@ class _Reader(Chain):
         return None
 
     def note_unrolled_cells(self) -> None:
-        """A cell that was exported as plain arithmetic keeps its weights' PyTorch names, or is out of reach."""
+        """A cell exported as plain arithmetic can be read only if its weights kept their PyTorch names."""
         named = {
             name: self.graph.constant(name)
             for name in self.graph.stored
@@ -232,8 +233,9 @@ class _Reader(Chain):
                 self.put(module, **{part: array})
                 self.refuse(f"{module} was exported step by step")
         kinds = {node.op_type for node in self.graph.nodes}
-        if not named and kinds & {"Loop", "Scan"} and "Tanh" in kinds:
-            self.decline("loop", "its recurrence is a loop of plain operators, not an LSTM, GRU or RNN node")
+        looped = kinds & {"Loop", "Scan"} and "Tanh" in kinds
+        if not named and (looped or any("_hh_l" in name for name in self.graph.stored)):
+            self.decline("rnn", "it was exported as plain operators, not as an LSTM, GRU or RNN node")
 
 
 def _picked(flow: _Flow, starts: Any, stops: Any, axes: Any = None) -> _Flow | None:

@@ -79,7 +79,7 @@ class Graph:
             # Several slices of one matrix each count in full, hence the allowance.
             self._folded_bytes += sum(math.prod(given[name].shape) for name in filter(None, node.input)) // 4
             check_unpacked(self._folded_bytes, self.path)
-            results = ReferenceEvaluator(node, opsets=self.opsets).run(None, given)
+            results: Any = ReferenceEvaluator(node, opsets=self.opsets).run(None, given)
             self._values.update(zip(node.output, results, strict=True))
 
 

@@ -169,4 +169,5 @@ def _plain_value(record: Record, args: tuple[Any, ...]) -> Any:
             return Path(*args)
         case "copyreg._reconstructor" | "copy_reg._reconstructor", (Record(kind=kind), *_):
             record.kind = kind  # how protocols 0 and 1 spell an object
+            return _plain_value(record, ())
     return record

@@ -20,8 +20,8 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.checkpoint import interpret, read_pickled
 from lstmdoctor.load.formats import sniff
 from lstmdoctor.load.formats.chain import reordered
-from lstmdoctor.load.formats.effective import as_tensor, in_torch_terms, piece_of
-from lstmdoctor.load.formats.state import Weights, choose, find_weights, members, walk
+from lstmdoctor.load.formats.effective import in_torch_terms, piece_of
+from lstmdoctor.load.formats.state import Weights, as_tensor, choose, find_weights, members, walk
 from lstmdoctor.load.formats.unpickle import NotSaveable
 
 Edit = tuple[Tensor, Tensor]  # a stored tensor, and its new values
@@ -125,7 +125,7 @@ def _optimizer_edits(
 ) -> tuple[list[Edit], int]:
     """Optimizers number their parameters, so each is found by its shape and its place among like shapes.
 
-    State that cannot be placed is removed, which makes the optimizer start it again. Also returns how much was.
+    State that cannot be placed is removed and counted. The optimizer then starts it again.
     """
     named: dict[str, Change | None] = {}
     by_shape: dict[tuple[int, ...], dict[int, Change | None]] = defaultdict(dict)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lstmdoctor.errors import NoRecurrentLayer
@@ -65,6 +66,11 @@ def bare_name(name: str) -> str:
     return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", name)
 
 
+def as_tensor(value: Tensor | np.ndarray) -> Tensor:
+    """Shares the value's memory."""
+    return torch.as_tensor(value).detach()
+
+
 def title_of(place: Keys) -> str:
     return ".".join(str(key) for key in place if isinstance(key, str | int))
 
@@ -85,7 +91,7 @@ def members(item: Any) -> dict[Any, Any]:
 
 
 def walk(root: Any) -> Iterator[tuple[Keys, Any]]:
-    """Each container, record and array outside of modules, shallowest first, with the keys that lead to it."""
+    """Each container, record and array outside of modules, shallowest first, with its keys."""
     queue: deque[tuple[Keys, Any]] = deque([((), root)])
     seen = {id(root)}
     while queue:
