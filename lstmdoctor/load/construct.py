@@ -1,17 +1,12 @@
 """Builds the model that `--model` names, and loads a checkpoint into it."""
 
-import ast
-import dataclasses
-import difflib
-import importlib
 import inspect
 import io
 import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,27 +14,29 @@ from torch import Tensor, nn
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load import guesses
-from lstmdoctor.load.fitting import Fitter, Trial, Values, acts_on_output
+from lstmdoctor.load.fitting import Fitter, Trial, Unfilled, Values, acts_on_output
+from lstmdoctor.load.model_spec import locate
+from lstmdoctor.load.plain import UNKNOWN
 from lstmdoctor.load.records import Checkpoint
 from lstmdoctor.load.source import Project
 from lstmdoctor.load.user_code import OnDevice, describe
-from lstmdoctor.options import SEED, Options
+from lstmdoctor.options import Options
 
-SETTINGS = re.compile(r"args?|opts?|options|\w*(config|cfg|conf|params|settings)s?|hp|hps", re.IGNORECASE)
+SETTINGS = re.compile(
+    r"args?|opts?|options|\w*(config|cfg|conf|settings)s?|(h|hyper_?|model_)?params|hps?", re.I
+)
 PLACEHOLDER = 1  # for an argument of which nothing is known yet
+EMPTY = inspect.Parameter.empty
 
 
 def construct(options: Options, checkpoint: Checkpoint | None) -> tuple[nn.Module, list[str]]:
     """The user's model on the CPU, and what was assumed to build it."""
-    with (
-        redirect_stdout(io.StringIO()),  # constructors print, and stdout belongs to the report
-        warnings.catch_warnings(action="ignore"),
-        torch.random.fork_rng(devices=[]),
-    ):
-        torch.default_generator.manual_seed(SEED)
-        builder = Builder(options.model or "", options.args, checkpoint.tensors if checkpoint else {})
+    # Constructors print, and stdout belongs to the report.
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        name, factory, project = locate(options.model or "", options.args)
+        builder = Builder(name, factory, project, options.args, checkpoint.tensors if checkpoint else {})
         try:
-            return builder.fitted(checkpoint) if checkpoint else builder.fresh()
+            model, values = builder.fitted(checkpoint) if checkpoint else builder.fresh()
         except InputError:
             raise
         except (Exception, SystemExit) as error:
@@ -47,67 +44,86 @@ def construct(options: Options, checkpoint: Checkpoint | None) -> tuple[nn.Modul
                 f"{builder.spelled(builder.start)} failed: {describe(error)}\n"
                 "Fix: give the arguments used in training with --arg NAME=VALUE"
             ) from error
+    for key in options.args.keys() - values.keys():
+        if not (builder.open_ended or (project and project.mentions(key))):
+            raise InputError(f"{name} has no argument `{key}`; it takes: {', '.join(values) or 'none'}")
+    return model, [f"the model is built as {builder.spelled(values)} (change with --arg NAME=VALUE)"]
 
 
 class Builder:
-    def __init__(self, spec: str, given: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self.given, self.tensors = given, tensors
-        self.name, self.factory, self.project = _locate(spec, given)
-        signature = inspect.signature(self.factory)
-        self.parameters = {
-            name: p
-            for name, p in signature.parameters.items()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        self.open_ended = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
-        self.from_script = (
-            guesses.script_arguments(self.project.main, self.name, signature) if self.project else {}
-        )
+    """An argument comes from the user, else the script's own call, its default, a global or its name.
+
+    All but the user's are then changed until the shapes are the checkpoint's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        factory: Callable[..., Any],
+        project: Project | None,
+        given: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+    ) -> None:
+        self.name, self.factory, self.given, self.tensors = name, factory, given, tensors
+        self.script = project.main if project else None
+        signature = inspect.signature(factory)
+        every = signature.parameters.values()
+        self.parameters = {p.name: p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.open_ended = any(p.kind == p.VAR_KEYWORD for p in every)
+        self.from_script = guesses.script_arguments(self.script, name, signature)
         self.guessed: set[str] = set()  # arguments that neither the user nor their code gives
         self.start: Values = {}
-        self.settings: set[str] = set()  # parameters that hold further arguments, as in `config.hidden_size`
-        for name, parameter in self.parameters.items():
-            if SETTINGS.fullmatch(name) and parameter.default is parameter.empty:
-                self.settings.add(name)
+        self.settings: dict[
+            str, Any
+        ] = {}  # parameters that hold further arguments, as in `config.hidden_size`
+        for key, parameter in self.parameters.items():
+            default = EMPTY if parameter.default is UNKNOWN else parameter.default
+            if default is EMPTY and SETTINGS.fullmatch(key):
+                own = {**self.from_script, **given}
+                self.settings[key] = own.get(key) or guesses.script_settings(self.script, parameter)
             else:
-                self.start[name] = self._first_value(name, parameter.default)
+                self.start[key] = self._first_value(key, default)
 
-    def fresh(self) -> tuple[nn.Module, list[str]]:
-        with suppress(Exception):
+    def fresh(self) -> tuple[nn.Module, Values]:
+        with suppress(Exception), Unfilled():
             self.build(self.start)  # finds out which settings are read
         if unknown := [name for name in self.start if name in self.guessed and not self._options(name)]:
             flags = " ".join(f"--arg {name}=VALUE" for name in unknown)
             raise InputError(f"{self.name} needs arguments that no checkpoint shows; add {flags}")
-        return self._finish(self.start)
+        return self.build(self.start), self.start
 
-    def fitted(self, checkpoint: Checkpoint) -> tuple[nn.Module, list[str]]:
-        fitter = Fitter(self.build, tensors := checkpoint.stored or checkpoint.tensors)
-        first = self._first_trial(fitter)
-        if len(first.shapes.keys() & checkpoint.tensors.keys()) > len(first.shapes.keys() & tensors.keys()):
-            fitter = Fitter(
-                self.build, tensors := checkpoint.tensors
-            )  # the class that was wrapped for saving
+    def fitted(self, checkpoint: Checkpoint) -> tuple[nn.Module, Values]:
+        tensors = checkpoint.stored or checkpoint.tensors
+        keys = self._first_trial(Fitter(self.build, tensors)).shapes.keys()
+        if len(keys & checkpoint.tensors.keys()) > len(keys & tensors.keys()):
+            tensors = checkpoint.tensors  # this class was saved inside a wrapper
+        fitter = Fitter(self.build, tensors)
         best = fitter.fit(fitter.trial(dict(self.start)), self._options, self.given)
         if any(best.misfit):
             raise InputError(
                 f"{checkpoint.source} does not fit {self.spelled(best.values)}: {_misfit(best, fitter)}\n"
                 "Fix: name the class it was saved from, and give its arguments with --arg NAME=VALUE"
             )
-        for name in sorted(self.guessed):
-            other = None if self._options(name) else fitter.varied(best, name, 2 * best.values[name])
-            if other and other.shapes == best.shapes and acts_on_output(best.model, other.model):
-                raise InputError(f"the weights do not show {self.name}'s `{name}`; add --arg {name}=VALUE")
-        model, notes = self._finish(best.values)
+        for name, value in best.values.items():
+            if name in self.guessed and type(value) is int and not guesses.SAFE.search(name.lower()):
+                other = fitter.varied(best, name, 2 * value or 1)
+                if other and other.shapes == best.shapes and acts_on_output(best.model, other.model):
+                    raise InputError(
+                        f"the weights do not show {self.name}'s `{name}`; add --arg {name}=VALUE"
+                    )
+        model = self.build(best.values)
         if {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()} == {torch.float64}:
             model.double()
         model.load_state_dict(tensors, strict=True)
-        return model, notes
+        return model, best.values
 
     def build(self, values: Values) -> nn.Module:
         arguments = {name: values[name] for name in self.parameters if name in values}
-        arguments |= {name: self._settings(name, values) for name in self.settings}
+        for name, source in self.settings.items():
+            arguments[name] = guesses.Settings(source, partial(self._setting, values))
         if self.open_ended:
-            arguments |= {name: value for name, value in self.given.items() if not self._is_global(name)}
+            taken = self.script.bindings if self.script else {}
+            arguments = self.from_script | {k: v for k, v in self.given.items() if k not in taken} | arguments
         with OnDevice("cpu"):
             model = self.factory(**arguments)
         if isinstance(model, tuple):  # a factory may return the optimizer too
@@ -124,45 +140,44 @@ class Builder:
         shown = (f"{k}={brief(v)}" for k, v in values.items() if v is not defaults.get(k, ...))
         return f"{self.name}({', '.join(shown)})"
 
-    def _finish(self, values: Values) -> tuple[nn.Module, list[str]]:
-        model = self.build(values)
-        for name in self.given.keys() - values.keys() - self.settings:
-            if not (self.open_ended or self._is_global(name)):
-                raise InputError(
-                    f"{self.name} has no argument `{name}`; it takes: {', '.join(values) or 'none'}"
-                )
-        return model, [f"the model is built as {self.spelled(values)} (change with --arg NAME=VALUE)"]
-
-    def _is_global(self, name: str) -> bool:
-        """Whether the user's code uses the name for something other than this constructor's argument."""
-        return (
-            self.project is not None
-            and any(
-                name in (getattr(node, "id", None), getattr(node, "attr", None))
-                for script in self.project.scripts.values()
-                for statement in script.statements
-                for node in ast.walk(statement.node)
-            )
-            and (not self.open_ended or name in self.project.main.bindings)
-        )
-
     def _options(self, name: str) -> list[Any]:
-        return (
-            guesses.by_name(name, self.tensors)
-            if name in self.guessed or name.endswith(("sizes", "dims"))
-            else []
-        )
+        named = guesses.by_name(name, self.tensors)
+        if name in self.guessed:
+            return named
+        if isinstance(self.start[name], str):  # a mode that may decide which layers there are
+            code = getattr(getattr(self.factory, "__init__", None), "__code__", None)
+            return [word for word in (code.co_consts if code else ()) if isinstance(word, str)]
+        return [value for value in named if isinstance(value, list)]
 
-    def _first_value(self, name: str, default: Any = inspect.Parameter.empty) -> Any:
-        for source in (self.given, self.from_script):
-            if name in source:
-                return source[name]
-        if default is not inspect.Parameter.empty:
+    def _setting(self, values: Values, name: str, default: Any) -> Any:
+        if name not in self.start:
+            self.start[name] = self._first_value(name, default)
+        return values.setdefault(name, self.start[name])
+
+    def _first_value(self, name: str, default: Any) -> Any:
+        if name in (known := {**self.from_script, **self.given}):
+            return known[name]
+        if default is not EMPTY:
             return default
-        for value in guesses.script_constant(self.project.main, name) if self.project else ():
+        if (part := self._part(name)) is not None:
+            return part
+        for value in guesses.script_constant(self.script, name):
             return value
         self.guessed.add(name)
         return next(iter(self._options(name)), PLACEHOLDER)
+
+    def _part(self, name: str) -> nn.Module | None:
+        """For `Seq2Seq(encoder, decoder)`: the script's class that fits the weights under that name."""
+        inner = {k.removeprefix(f"{name}."): t for k, t in self.tensors.items() if k.startswith(f"{name}.")}
+        if not inner or not self.script:
+            return None
+        for key in self.script.bindings:
+            if key[0].isupper() and name.lower()[:3] in key.lower() and key != self.name:
+                with suppress(Exception):
+                    if issubclass(kind := self.script.value(key), nn.Module):
+                        builder = Builder(key, kind, self.script.project, self.given, inner)
+                        return builder.fitted(Checkpoint(name, inner))[0]
+        return None
 
     def _first_trial(self, fitter: Fitter) -> Trial:
         try:
@@ -175,90 +190,6 @@ class Builder:
                         self.start[name] = value
                         return trial
             raise
-
-    def _settings(self, parameter: str, values: Values) -> "_Settings":
-        """The script's own config object where it has a plain one, with what it lacks filled in."""
-        sources = [source[parameter] for source in (self.given, self.from_script) if parameter in source]
-        if self.project:
-            sources += guesses.script_constant(self.project.main, parameter)
-            annotation = self.parameters[parameter].annotation
-            with suppress(Exception):
-                sources += (
-                    [self.project.main.value(annotation)()]
-                    if dataclasses.is_dataclass(self.project.main.value(annotation))
-                    else []
-                )
-
-        def setting(name: str, default: Any = inspect.Parameter.empty) -> Any:
-            if name not in self.start:
-                for source in sources[:1]:
-                    default = (
-                        source.get(name, default)
-                        if isinstance(source, Mapping)
-                        else getattr(source, name, default)
-                    )
-                self.start[name] = self._first_value(name, default)
-            return values.setdefault(name, self.start[name])
-
-        return _Settings(setting)
-
-
-class _Settings:
-    """Answers to `config.name`, `config["name"]` and `config.get("name")`."""
-
-    def __init__(self, setting: Callable[..., Any]) -> None:
-        self.get = setting
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self.get(name)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.get(name)
-
-    def __iter__(self) -> Any:
-        raise TypeError("the settings cannot be listed")
-
-
-def _locate(spec: str, given: Mapping[str, Any]) -> tuple[str, Callable[..., Any], Project | None]:
-    place, _, name = spec.rpartition(":")
-    if not all(part.isidentifier() for part in name.split(".")) or not place:
-        place, name = spec.removesuffix(":"), ""
-    project = None
-    if Path(place).suffix in (".py", ".ipynb") or Path(place).is_file():
-        project = Project(Path(place).expanduser(), given)
-        found: Any = project.main.module
-        classes = [s.node.name for s in project.main.statements if isinstance(s.node, ast.ClassDef)]
-    elif name and all(part.isidentifier() for part in place.split(".")):
-        found = _imported(place)
-        classes = [key for key, value in vars(found).items() if isinstance(value, type)]
-    else:
-        raise InputError(
-            f"--model takes FILE.py:CLASS, FILE.ipynb:CLASS or package.module:name, not {spec!r}"
-        )
-    try:
-        for part in name.split("."):
-            found = getattr(found, part)
-    except AttributeError:
-        listed = ", ".join(difflib.get_close_matches(name, classes, 1) or dict.fromkeys(classes)) or "none"
-        problem = f"{place} has no {name}" if name else f"name the class, as in --model {place}:CLASS"
-        raise InputError(f"{problem}; its classes: {listed}") from None
-    if isinstance(found, nn.Module):
-        return name, lambda: found, project
-    if not callable(found):
-        raise InputError(f"{name} in {place} is neither a class nor a function")
-    return name, found, project
-
-
-def _imported(name: str) -> Any:
-    sys.path.append(folder := str(Path.cwd()))  # as `python -m` would find it
-    try:
-        return importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot import {name}: {describe(error)}") from error
-    finally:
-        sys.path.remove(folder)
 
 
 def _misfit(trial: Trial, fitter: Fitter) -> str:

@@ -3,8 +3,9 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,51 @@ from torch import Tensor
 from lstmdoctor.load.plain import NotPlain
 from lstmdoctor.load.source import Script
 
+# Arguments whose guessed value cannot make a right model look wrong
+SAFE = re.compile(r"pad.*(id|index|token)|^(batch_?size|bs)$")
 
-def script_arguments(script: Script, name: str, signature: inspect.Signature) -> dict[str, Any]:
+
+class Settings:
+    """Stands in for a config: `config.name`, `config["name"]` and `config.get("name")` become arguments."""
+
+    def __init__(self, source: Any, resolve: Callable[[str, Any], Any]) -> None:
+        self._source, self._resolve = source, resolve
+
+    def get(self, name: str, default: Any = None) -> Any:
+        lookup = self._source.get if isinstance(self._source, Mapping) else partial(getattr, self._source)
+        return self._resolve(name, lookup(name, default))
+
+    def keys(self) -> list[str]:
+        return list(
+            self._source if isinstance(self._source, Mapping) else getattr(self._source, "__dict__", ())
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name, inspect.Parameter.empty)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+
+def script_settings(script: Script | None, parameter: inspect.Parameter) -> Any:
+    """The script's config of this name, or else its class of settings, where that is plain."""
+    for value in script_constant(script, parameter.name):
+        return value
+    for name in (parameter.annotation, parameter.name.capitalize()) if script else ():
+        with suppress(NotPlain, Exception), script.project.top_level():  # type: ignore[union-attr]
+            return script.project.guard(script.value(name))()  # type: ignore[union-attr]
+    return None
+
+
+def script_arguments(script: Script | None, name: str, signature: inspect.Signature) -> dict[str, Any]:
     """The plain values on which all of the script's own calls of `name` agree."""
+    if script is None:
+        return {}
     calls = []
     for statement in script.statements:
         local = {
@@ -39,8 +82,10 @@ def script_arguments(script: Script, name: str, signature: inspect.Signature) ->
     return {k: v for k, v in first.items() if all(k in call and repr(call[k]) == repr(v) for call in calls)}
 
 
-def script_constant(script: Script, name: str) -> Iterator[Any]:
+def script_constant(script: Script | None, name: str) -> Iterator[Any]:
     """The script's global that goes by an argument's name, if it is plain."""
+    if script is None:
+        return
     for key in script.bindings:
         if key.lower() == name.lower():
             with suppress(Exception):
@@ -62,6 +107,7 @@ def by_name(name: str, tensors: Mapping[str, Tensor]) -> list[Any]:
         r"drop|^p$": [0.1],  # not 0, which would hide dropout that stays on in eval mode
         r"pad.*(id|index|token)": blank or [0],
         r"^batch_first$": [True],
+        r"^(use|with|is|has)_": [False, True] if tensors else [],
         r"^(batch_?size|bs)$": [1],
         r"bidir|^bi$": [any(key.endswith("_reverse") for key in tensors)] if tensors else [],
         r"matrix|pretrained|vectors|weights?$|embeddings$": [
@@ -69,6 +115,7 @@ def by_name(name: str, tensors: Mapping[str, Tensor]) -> list[Any]:
         ],
         r"(rnn|cell|model)_?(type|name)|^(cell|mode|rnn)$": ["LSTM", "lstm", "GRU", "gru"] if tensors else [],
         r"(sizes|dims)$": [hidden, outputs[:-1]] if tensors else [],
+        r"layers$": [max(layers, default=1)] if tensors else [],
         r"vocab|n_?(tok|words|chars)|num_emb": [len(t) for t in tables] + outputs[-1:],
         r"emb": [t.shape[1] for t in tables],
         r"hid|units|(lstm|rnn)_(size|dim)|d_model": hidden[:1],

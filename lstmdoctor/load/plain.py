@@ -8,10 +8,12 @@ import enum
 import os
 import pathlib
 import re
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
-GUARD = "__lstmdoctor_guard__"
+GUARD, ATTEMPT = "__lstmdoctor_guard__", "__lstmdoctor_attempt__"
+UNKNOWN = object()  # a parameter's default that is not plain
 
 _PURE = re.compile(
     r"builtins\.(abs|all|any|bool|chr|dict|divmod|enumerate|float|frozenset|getattr|hasattr|int|isinstance|len"
@@ -19,6 +21,7 @@ _PURE = re.compile(
     r"|(math|typing|collections|dataclasses|enum|functools|types|easydict)\.\w+"
     r"|torch\.(device|tensor|Tensor|FloatTensor|LongTensor|zeros|ones|arange|eye)"
     r"|torch\.(cuda|backends\.mps|accelerator)\.(is_available|device_count)"
+    r"|torch\.nn\.modules\.(activation|loss|dropout|pooling)\.\w+"
     r"|numpy\.(array|arange|zeros|ones|sqrt|log|prod|float32)"
     r"|(posixpath|ntpath)\.\w+|pathlib[\w.]*\.Path|os\.(getenv|getcwd)|logging\.getLogger|re\.compile"
     r"|argparse\.(ArgumentParser|Namespace|add_argument|add_argument_group|set_defaults)"
@@ -40,6 +43,14 @@ def is_pure(function: Any) -> bool:
     return bool(_PURE.fullmatch(f"{module}.{name}"))
 
 
+def attempt(default: Callable[[], Any]) -> Any:
+    """`def fit(self, loader=train_loader)` must not stand in the way of its class."""
+    try:
+        return default()
+    except (NotPlain, Exception):
+        return UNKNOWN
+
+
 def compile_guarded(node: ast.stmt | ast.expr, filename: str) -> CodeType:
     """Every `f(x)` becomes `GUARD(f)(x)`, so that a call can be refused before it is made."""
     guarded = _Guards().visit(copy.deepcopy(node))
@@ -55,8 +66,25 @@ class _Guards(ast.NodeTransformer):
         node.func = ast.copy_location(ast.Call(ast.Name(GUARD, ast.Load()), [node.func], []), node.func)
         return node
 
+    def visit_arguments(self, node: ast.arguments) -> ast.arguments:
+        def attempted(default: Any) -> Any:
+            if default is None or isinstance(default, ast.Constant):
+                return default
+            later = ast.Lambda(ast.arguments([], [], None, [], [], None, []), self.visit(default))
+            return ast.copy_location(ast.Call(ast.Name(ATTEMPT, ast.Load()), [later], []), default)
+
+        node.defaults, node.kw_defaults = (
+            [*map(attempted, node.defaults)],
+            [*map(attempted, node.kw_defaults)],
+        )
+        return node
+
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.stmt:
-        decorators, node.decorator_list = node.decorator_list, []  # such as @torch.no_grad()
+        # Compiling changes no result, and needs every global up front.
+        decorators = [
+            d for d in node.decorator_list if not ast.unparse(d).startswith(("torch.jit.", "torch.compile"))
+        ]
+        node.decorator_list = []  # not guarded: @torch.no_grad() and @dataclass(...) are part of the definition
         self.generic_visit(node)
         node.decorator_list = decorators
         return node
@@ -66,6 +94,6 @@ class _Guards(ast.NodeTransformer):
         self.visit_FunctionDef(node)
         for place, line in enumerate(node.body):
             if not isinstance(line, ast.FunctionDef | ast.AnnAssign | ast.Pass):
-                attempt = ast.Try([line], [ast.ExceptHandler(None, None, [ast.Pass()])], [], [])
-                node.body[place] = ast.copy_location(attempt, line)
+                tried = ast.Try([line], [ast.ExceptHandler(None, None, [ast.Pass()])], [], [])
+                node.body[place] = ast.copy_location(tried, line)
         return node

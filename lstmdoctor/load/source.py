@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.plain import GUARD, NotPlain, compile_guarded, is_pure
+from lstmdoctor.load.plain import ATTEMPT, GUARD, NotPlain, attempt, compile_guarded, is_pure
 from lstmdoctor.load.statements import Statement, by_name, read_statements
 from lstmdoctor.load.user_code import is_users
 
@@ -40,6 +40,14 @@ class Project:
         if path not in self.scripts:
             self.scripts[path] = Script(self, path, is_main=path == self._path)
         return self.scripts[path]
+
+    def mentions(self, name: str) -> bool:
+        trees = (statement.node for script in self.scripts.values() for statement in script.statements)
+        return any(
+            name in (vars(node).get("id"), vars(node).get("attr"), vars(node).get("arg"))
+            for tree in trees
+            for node in ast.walk(tree)
+        )
 
     @contextmanager
     def top_level(self) -> Iterator[None]:
@@ -108,7 +116,9 @@ class Script:
         sys.modules[self.module.__name__] = self.module  # dataclasses look there
         # Python asks the builtins for any global that it does not find.
         known = {name: value for name, value in vars(builtins).items() if name not in self.bindings}
-        names = _Names(self._global, {**known, "__import__": self._import, GUARD: project.guard})
+        names = _Names(
+            self._global, {**known, "__import__": self._import, GUARD: project.guard, ATTEMPT: attempt}
+        )
         vars(self.module).update(__builtins__=names, __file__=str(path), __getattr__=self._attribute)
 
     def value(self, name: str, before: int = sys.maxsize) -> Any:

@@ -78,7 +78,8 @@ class Call:
             output = output.reshape(1, -1, *self.shape[1:]) if self.shape else output.reshape(1)
         else:
             output = (self.arrange or arrangement(output, rows, False))(output, rows)
-        if self.per_step and output.shape[1] == batch.lengths.max() < steps:  # unpacked without total_length
+        per_step = self.per_step if self.arrange else output.ndim > 2
+        if per_step and output.shape[1] == batch.lengths.max() < steps:  # unpacked without total_length
             output = pad_steps(output, steps)
         if self.convention.delay and batch.y is not None:
             output = torch.cat([torch.zeros_like(output[:, :1]), output], dim=1)[:, : batch.y.shape[1]]

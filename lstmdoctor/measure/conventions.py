@@ -117,6 +117,7 @@ class Arguments:
         self.model, self.sample, self.padded = model, sample, padded
         parameters = inspect.signature(model.forward).parameters.values()
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
+        self.required = any(p.default is p.empty for p in self.parameters)
         self.states = [p.name for p in self.parameters if role_of(p.name) == "state"]
         self.spare = [name for name in sample.extras if name not in {p.name for p in self.parameters}]
 

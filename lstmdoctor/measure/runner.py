@@ -78,6 +78,8 @@ class Runner:
     def call(self) -> Call:
         if self._forward:
             return self._call_through(self._forward)
+        if self._as_given and not Arguments(self.model, self.data.batch(slice(1)), False).required:
+            return self._new_call(Convention(Form(), PLAIN, {}))  # a trial would double the cost of a trace
         with seeded(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             return self._search()
 

@@ -75,6 +75,23 @@ SHAPES = {
         net("rnn_type, hidden", "self.lstm = getattr(nn, rnn_type)(3, hidden, batch_first=True); self.fc = nn.Linear(hidden, 1)"),
         "Net('GRU', 8)",
     ),
+    "a mode": (
+        net("head='thin'", layers("3, 5", "5, 2") + "\n        if head == 'wide': self.more = nn.Linear(2, 2)"),
+        "Net('wide')",
+    ),
+    "parts": (
+        NET.replace("Net", "EncoderRNN") + net("encoder, device", "self.encoder = encoder.to(device)", "self.encoder(x)"),
+        "Net(EncoderRNN(3, 7, 2, 4), 'cpu')",
+    ),
+    "defaults that are not plain": (
+        "import os\n" + net("width=len(os.listdir()) + 2, act=nn.ReLU()", layers("3, width", "width, 2")),
+        "Net(9)",
+    ),
+    "a class of settings": (
+        "class Config:\n    def __init__(self): self.width, self.step = 4, 2\n"
+        + net("config", "self.step = config.step; " + layers("3, config.width", "config.width, 2"), "self.lstm(x)[0][:, self.step]"),
+        "Net(Config())",
+    ),
     "a factory": (NET.replace("Net", "Inner") + "def Net(width=4): return Inner(3, width, 1, 2)", "Net(10)"),
 }  # fmt: skip
 
