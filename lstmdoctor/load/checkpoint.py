@@ -33,7 +33,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             return onnx_file.read(path)
         from lstmdoctor.load.formats import keras_file
 
-        return keras_file.read(path, zipped=kind == "keras")
+        return keras_file.read(path, kind)
 
 
 def read_pickled(path: Path) -> Any:

@@ -20,7 +20,6 @@ from lstmdoctor.load.checkpoint import looks_like_checkpoint, read_checkpoint, r
 from tests.load.formats.builders import (
     Net,
     assert_same,
-    keras_cell,
     keras_dense,
     onnx_weights,
     write_keras,
@@ -28,7 +27,10 @@ from tests.load.formats.builders import (
 )
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
+    "ignore::torch.jit.TracerWarning",
+    "ignore::DeprecationWarning",
+    "ignore::FutureWarning",
+    "ignore::UserWarning",
 )
 
 
@@ -278,7 +280,6 @@ WRITERS = {
     "zip": lambda path: torch.save(Net(), path),
     "legacy": lambda path: torch.save(Net().state_dict(), path, _use_new_zipfile_serialization=False),
     "safetensors": lambda path: save_file(Net().state_dict(), path),
-    "keras": lambda path: write_keras(path, [("LSTM", {"name": "lstm"}, keras_cell(2, 3, 4))], "keras"),
     "onnx": lambda path: write_onnx(path, [make_node("LSTM", list("xWRB"), ["y"])], onnx_weights(2, 3, 4)),
 }
 

@@ -9,6 +9,7 @@ import numpy as np
 from lstmdoctor.cells import CELLS, GRU, RNN
 from lstmdoctor.load.formats.chain import Chain
 from lstmdoctor.load.formats.keras_store import KerasLayer, read_layers
+from lstmdoctor.load.formats.sniff import Format
 from lstmdoctor.load.records import Checkpoint
 from lstmdoctor.options import Activation
 
@@ -21,13 +22,11 @@ _PASSIVE_NAME = re.compile(r"input|dropout|activation|masking|noise|flatten|glob
 _STANDARD_CELL = re.compile(r"(CuDNN)?(LSTM|GRU|SimpleRNN)(Cell)?")
 
 
-def read(path: Path, zipped: bool) -> Checkpoint:
-    layers = read_layers(path, zipped)
+def read(path: Path, kind: Format) -> Checkpoint:
+    layers = read_layers(path, kind)
     reader = _Reader(path)
     previous = None
     for layer in layers:
-        if layer.kind == "InputLayer" and previous is not None and layer.sources is None and reader.top:
-            reader.refuse("it has more than one input")
         if layer.sources and layer.sources != [previous]:
             reader.refuse(f"its graph branches at {layer.name}")
         previous = layer.name

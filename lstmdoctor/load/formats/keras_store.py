@@ -1,23 +1,24 @@
 """Reads the layers of a Keras file, in any of its layouts, without Keras."""
 
-import io
 import json
+import os
 import posixpath
 import re
-import zipfile
+import subprocess
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.formats.limits import check_nesting, check_parts, check_unpacked
-from lstmdoctor.load.formats.sniff import SWAPPED
+from lstmdoctor.load.formats.limits import HDF5_SECONDS, MIB, check_parts
+from lstmdoctor.load.formats.sniff import SWAPPED, Format
 from lstmdoctor.load.formats.state import natural_key
+from lstmdoctor.load.formats.torch_file import read_bytes
 
 Store = dict[str, dict[str, np.ndarray]]  # arrays in their layer's own order, by folder and name
 _PLUMBING = re.compile(r"layers?|vars|cells?|functional|.*_cell(_\d+)?|(forward|backward)(_.*)?")
@@ -36,88 +37,64 @@ class KerasLayer:
         return [array for folder in self.store.values() for array in folder.values()]
 
 
-def read_layers(path: Path, zipped: bool) -> list[KerasLayer]:
-    source: Any = path
-    description = None
-    if zipped:
-        with zipfile.ZipFile(path) as archive:
-            check_unpacked(sum(entry.file_size for entry in archive.infolist()), path)
-            description, source = archive.read("config.json"), io.BytesIO(archive.read("model.weights.h5"))
-    with h5py.File(source, "r") as file:
-        datasets = _datasets(file, path)
-        listing = _own_group(file, "model_weights") or file
-        listed = _names(listing, "layer_names")
-        version = str(np.asarray(file.attrs.get("keras_version", "")).astype(str))
-        description = description or file.attrs.get("model_config")
-        store = _listed_store(listing, listed, datasets) if listed else _numbered_store(datasets)
-        numbered = sorted(_own_group(file, "layers") or (), key=natural_key)
-        if not store and not listed and description is None:
-            raise InputError(f"{path} is an HDF5 file with no Keras weights; if it is the data, {SWAPPED}")
-    model = json.loads(description) if description is not None else {}
-    layers = list(_described(model, "", store, bool(listed), path))
+def read_layers(path: Path, kind: Format) -> list[KerasLayer]:
+    file = _read_in_child(path, kind)
+    lists, arrays = file["lists"], file["arrays"]
+    root = "model_weights" if "model_weights" in lists else ""
+    listed = list(dict.fromkeys(lists[root]))
+    store = _listed_store(root, listed, lists, arrays) if listed else _numbered_store(arrays)
+    if not store and not listed and not file["description"]:
+        raise InputError(f"{path} is an HDF5 file with no Keras weights; if it is the data, {SWAPPED}")
+    layers = list(_described(json.loads(file["description"] or "{}"), "", store, bool(listed), path))
     if not layers:
-        old = re.fullmatch(r"2\.[0-2]\.\d+", version)  # not tf.keras, whose versions end in -tf
+        old = re.fullmatch(r"2\.[0-2]\.\d+", file["version"])  # not tf.keras, whose versions end in -tf
         defaults = {"recurrent_activation": "hard_sigmoid (the default before Keras 2.3)"} if old else {}
-        layers = [KerasLayer(name, None, defaults) for name in listed or numbered]
+        numbered = [posixpath.basename(group) for group in lists if posixpath.dirname(group) == "layers"]
+        layers = [KerasLayer(name, None, defaults) for name in listed or sorted(numbered, key=natural_key)]
     return _with_undescribed(layers, store)
 
 
-def _own_group(file: h5py.File, name: str) -> h5py.Group | None:
-    """Not a link, which could lead to another file."""
-    return file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+def _read_in_child(path: Path, kind: Format) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", f"{__package__}.hdf5_worker", str(path), kind]
+    settings = {
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "HDF5_PLUGIN_PRELOAD": "::",
+    }  # no plugins
+    seconds = HDF5_SECONDS + path.stat().st_size / (10 * MIB)
+    try:
+        child = subprocess.run(command, env=os.environ | settings, capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"reading it did not end in {seconds:.0f} s") from None
+    if child.returncode:
+        raise ValueError(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    answer = read_bytes(path, child.stdout)
+    if "refusal" in answer:
+        raise InputError(answer["refusal"])
+    return answer
 
 
-def _datasets(file: h5py.File, path: Path) -> dict[str, h5py.Dataset]:
-    """The visit follows no links, and data kept in other files is refused."""
-    found: dict[str, h5py.Dataset] = {}
-
-    def note(name: str, item: Any) -> None:
-        check_nesting(name.count("/"), path)
-        check_parts(len(found), path)
-        if isinstance(item, h5py.Dataset) and not name.startswith(("optimizer", "metrics")):
-            if item.is_virtual or item.external:
-                raise InputError(f"{path} keeps {name} in another file, which is not read")
-            found[name] = item
-
-    file.visititems(note)
-    check_unpacked(sum(dataset.nbytes for dataset in found.values()), path)
-    return found
-
-
-def _names(group: h5py.Group, attribute: str) -> list[str]:
-    """Long lists are split over numbered attributes."""
-    keys = sorted((key for key in group.attrs if re.fullmatch(rf"{attribute}\d*", key)), key=natural_key)
-    return [
-        name.decode() if isinstance(name, bytes) else str(name) for key in keys for name in group.attrs[key]
-    ]
-
-
-def _array(dataset: h5py.Dataset) -> np.ndarray:
-    if dataset.attrs.get("dtype") == "bfloat16":  # the upper half of a float32
-        return (dataset[()].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.asarray(dataset[()])
-
-
-def _listed_store(listing: h5py.Group, layers: list[str], datasets: dict[str, h5py.Dataset]) -> Store:
+def _listed_store(
+    root: str, layers: list[str], lists: dict[str, list[str]], arrays: dict[str, np.ndarray]
+) -> Store:
     """The .h5 layout: each layer has a group, which lists its weights in order."""
     store: Store = defaultdict(dict)
-    root = listing.name.strip("/")
-    for layer in dict.fromkeys(layers):
-        owned = [name for name in datasets if name.startswith(posixpath.join(root, layer, ""))]
-        for weight in dict.fromkeys(_names(listing[layer], "weight_names") if owned else ()):
+    for layer in layers:
+        group = posixpath.join(root, layer)
+        for weight in lists[group]:
             folder, name = posixpath.split(f"{layer}/{weight}")
-            store[folder][name] = _array(datasets[posixpath.join(root, layer, weight)])
+            if f"{group}/{weight}" in arrays:  # not so for a table of strings
+                store[folder][name] = arrays[f"{group}/{weight}"]
     return store
 
 
-def _numbered_store(datasets: dict[str, h5py.Dataset]) -> Store:
+def _numbered_store(arrays: dict[str, np.ndarray]) -> Store:
     """The .keras and .weights.h5 layout: layers/<class>_<count>/vars/<position>."""
     store: Store = defaultdict(dict)
-    for key in sorted(datasets, key=natural_key):
+    for key in sorted(arrays, key=natural_key):
         spelled = key.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
         folder, name = posixpath.split(spelled)
-        if folder.endswith("vars") and "seed_generator" not in folder and datasets[key].dtype.kind in "fiuV":
-            store[folder][name] = _array(datasets[key])
+        if folder.endswith("vars") and "seed_generator" not in folder:
+            store[folder][name] = arrays[key]
     return store
 
 

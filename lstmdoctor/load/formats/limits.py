@@ -9,6 +9,7 @@ MAX_UNPACKED = 16 * 1024 * MIB
 MAX_INFLATION = 50  # weights hardly compress, and tied ones repeat a few times at most
 ANY_INFLATION_BELOW = 32 * MIB
 MAX_NESTING = 200  # a pickled module spends three levels on each level of submodules
+HDF5_SECONDS = 15  # and one more for each 10 MiB; a sound file takes a fraction of one
 MAX_PARTS = 100_000  # of one model: its tensors and modules
 
 

@@ -166,7 +166,8 @@ class _Reader(Chain):
 
     def _recurrent(self, node: NodeProto) -> None:
         cell, given = CELLS[node.op_type.lower()], settings(node)
-        source, w, r, b, lengths, *initial = [*node.input, *[""] * (8 - len(node.input))]
+        inputs: list[str] = [*node.input] + [""] * 8
+        source, w, r, b, lengths, *initial = inputs
         if (w, r) in self.seen:
             return self.refuse(f"it runs one {node.op_type} layer more than once")
         self.seen.add((w, r))

@@ -28,22 +28,23 @@ def read_zip(path: Path) -> Any:
             if entry.CRC == 0:  # torch can be told not to compute checksums
                 del entry.CRC
             with archive.open(entry) as stream:
-                return _read_bytes(stream, entry.file_size)
+                return _stored_bytes(stream, entry.file_size)
 
         if folder + "byteorder" in archive.namelist() and read("byteorder").numpy().tobytes() == b"big":
             raise InputError(f"{path} was saved on a big-endian machine; load it and save it again")
         parsed = parse(io.BytesIO(read("data.pkl").numpy().data), path)
         storage = functools.cache(lambda key: read(f"data/{key}"))
-        return Reviver(path, storage, functools.partial(_read_nested, path)).revive(parsed)
+        return Reviver(path, storage, functools.partial(read_bytes, path)).revive(parsed)
 
 
 def read_stream(path: Path) -> Any:
     """A file in torch's legacy format, or a plain pickle."""
     check_unpacked(path.stat().st_size, path)
-    return _read_nested(path, path.read_bytes())
+    return read_bytes(path, path.read_bytes())
 
 
-def _read_nested(path: Path, content: bytes) -> Any:
+def read_bytes(path: Path, content: bytes) -> Any:
+    """The same, from memory. `path` is for the messages."""
     stream = io.BytesIO(content)
     stored = {}
     parsed = parse(stream, path)
@@ -56,11 +57,11 @@ def _read_nested(path: Path, content: bytes) -> Any:
             size = int.from_bytes(stream.read(8), "little") * sizes[key]
             if size > len(content) - stream.tell():
                 raise EOFError
-            stored[key] = _read_bytes(stream, size)
-    return Reviver(path, stored.__getitem__, functools.partial(_read_nested, path)).revive(parsed)
+            stored[key] = _stored_bytes(stream, size)
+    return Reviver(path, stored.__getitem__, functools.partial(read_bytes, path)).revive(parsed)
 
 
-def _read_bytes(stream: IO[bytes], size: int) -> Tensor:
+def _stored_bytes(stream: IO[bytes], size: int) -> Tensor:
     raw = torch.empty(size, dtype=torch.uint8)
     target = raw.numpy().data
     for start in range(0, size, MIB):

@@ -113,3 +113,13 @@ def test_other_files_are_not_read_through_it(tmp_path):
         )
     with pytest.raises(InputError, match="in another file"):
         read_checkpoint(tmp_path / "model.h5")
+
+
+def test_a_truncated_file_and_one_that_takes_too_long(tmp_path, monkeypatch):
+    path = write_keras(tmp_path / "model.h5", [keras_dense("dense", 2, 2)], "h5")
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(InputError, match="truncated or damaged"):
+        read_checkpoint(path)
+    monkeypatch.setattr("lstmdoctor.load.formats.keras_store.HDF5_SECONDS", 0)
+    with pytest.raises(InputError, match="did not end"):
+        read_checkpoint(path)

@@ -10,7 +10,9 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.checkpoint import read_checkpoint
 from tests.load.formats.builders import Net, assert_same, draw, onnx_weights, recurrent_outputs, write_onnx
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::UserWarning"
+)
 
 
 @pytest.fixture
