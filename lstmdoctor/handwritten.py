@@ -35,7 +35,10 @@ def put_in_order(checkpoint: Checkpoint, exam: Exam) -> tuple[Checkpoint, list[s
     else:
         order, known = possible[0] if slot is not None else cell.letters, False
         found = "" if slot is None else f" beyond the candidate being in slot {slot + 1}"
-        note = f"{listed} is hand-written, and its gate order is not known{found}; shown as {' '.join(order)} (labelled data can settle it)"
+        note = (
+            f"{listed} is hand-written, and its gate order is not known{found}; shown as {' '.join(order)} "
+            "(labelled data can settle it)"
+        )
 
     tensors = dict(checkpoint.tensors)
     for layer in (each.layer for each in weights):

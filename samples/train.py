@@ -85,8 +85,8 @@ def main():
     real = (torch.arange(x.shape[1]) < lengths[:, None])[..., None]
     training = torch.from_numpy(source["split"] == 0)
     steps = x[training][real[training][..., 0]]
-    scaled = (x - steps.mean(0)) / steps.std(0) * real
-    raw = (1000 + 300 * scaled) * real  # as a sensor's counts might be
+    scaled = torch.where(real, (x - steps.mean(0)) / steps.std(0), 0)
+    raw = (1000 + 30 * scaled) * real  # as a sensor's counts might be
 
     for name, inputs in (("vowels", scaled), ("vowels-raw", raw)):
         held_out = {"x": inputs, "lengths": lengths, "y": y}

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from itertools import groupby, permutations
+from itertools import groupby, pairwise, permutations
 
 from torch import Tensor
 
@@ -128,13 +128,13 @@ def _parts(checkpoint: Checkpoint, recurrent: set[str]) -> tuple[list[Part], lis
 def _chain(stacks: list[list[Layer]]) -> list[list[Layer]] | None:
     orderings = permutations(stacks) if len(stacks) <= _MOST_TO_CHAIN else [tuple(stacks)]
     for ordering in orderings:
-        if all(_width(a) == b[0].input_size for a, b in zip(ordering, ordering[1:], strict=False)):
+        if all(_width(a) == b[0].input_size for a, b in pairwise(ordering)):
             return list(ordering)
     return None
 
 
 def _head(parts: list[Part], width: int) -> list[Part]:
-    """Follows the widths from the recurrent output, taking parts in the file's order where there is a choice."""
+    """Follows the widths from the recurrent output, in the file's order where there is a choice."""
     free = [part for part in parts if part.kind != "unknown" and not _POOLING.search(part.name)]
     linear = [part for part in free if part.kind == "linear"]
     if not any(part.shape[1] == width for part in linear):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 CLEAR_LEAD = 3.0  # a z score; about 1 in 700 by chance, and a dozen choices are tried
 _CLEAR_SAVING = 0.1  # of the loss; a large sample makes any trifle significant
 _SHARPNESS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4)
+_STEPS = 5000  # per-step targets are plenty from few sequences
 _VALUES = 2**24  # of states or outputs held at once
 
 
@@ -69,6 +70,7 @@ def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
         return Guessed(usual)
     widest = max(model.plan.width, model.plan.head[-1].shape[0] * (usual.readout == "steps"))
     count = sampling.affordable(data, exam.layers, 1 if data.padded else 0.3, 32, 1000)
+    count = min(count, max(8, _STEPS // data.steps)) if usual.readout == "steps" else count
     rows = rows[: max(2, min(count, _VALUES // (data.steps * widest)))]
     batch = data.batch(rows)
 
@@ -160,14 +162,16 @@ def _search(
     for _ in range(2):
         for name, values in choices.items():
             best = min((_changed(best, name, value) for value in values), key=lambda g: answers(g).loss.sum())
-    # Take back each departure that does not earn its place. Blaming the padding must beat every other readout.
+    # Take back each departure that does not earn its place.
     for name in ("between", "last", "first", "readout"):
-        plainer = [getattr(usual, name)]
-        if name == "readout" and best.reads_padding:
-            plainer += [value for value in choices[name] if not value.endswith("padded")]
-        for value in plainer:
-            if not clearly_better(answers(best), answers(_changed(best, name, value)), problem):
-                best = _changed(best, name, value)
-                break
+        plainer = _changed(best, name, getattr(usual, name))
+        best = best if clearly_better(answers(best), answers(plainer), problem) else plainer
+    # To blame the padding, it must also beat the readouts that would clear the model.
+    for readout in choices["readout"] if best.reads_padding else ():
+        innocent = _changed(best, "readout", readout)
+        z = CLEAR_LEAD if best.readout.startswith(readout) else CLEAR_LEAD / 2
+        if not innocent.reads_padding and not clearly_better(answers(best), answers(innocent), problem, z):
+            best = innocent
+            break
     skilled = any(m.gain.z > CLEAR_LEAD for m in skill_of(answers(best), problem).measures)
     return best if skilled and clearly_better(answers(best), answers(usual), problem) else usual

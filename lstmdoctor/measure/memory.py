@@ -147,17 +147,19 @@ def context(exam: Exam) -> Context:
     if (
         pictures
         and problem
+        and optional(lambda: exam.skill.measures)
         and batch.y is not None
         and (not problem.per_step or batch.y.shape[1] == batch.x.shape[1])
     ):
         y = batch.y[torch.arange(len(rows)), last_real(batch.real)] if problem.per_step else batch.y
-        single, metric = replace(problem, per_step=False), [m.metric for m in exam.skill.measures[:1]]
+        single, metric = replace(problem, per_step=False), exam.skill.measures[0].metric
         scores = {}
         for kept, output in sorted(outputs.items()):
             answers = single.answers(output, batch._replace(y=y), rows)
             skill = skill_of(answers, single) if len(answers.row) else None
             values = {**skill.others, **{m.metric: m.value for m in skill.measures}} if skill else {}
-            scores.update({kept: values[name] for name in metric if name in values})
+            if metric in values:
+                scores[kept] = values[metric]
         curve = Curve(np.array(list(scores)), np.array(list(scores.values()))) if scores else None
     return Context(enough, int(batch.lengths.median()), curve)
 

@@ -86,7 +86,8 @@ def print_weights(diagnosis: Diagnosis, console: Console) -> None:
         _line(
             console,
             (plain(layer.name), "bold"),
-            f"  {layer.cell.upper()} {layer.input_size:,} → {layer.hidden_size:,}, weight_ih {rows}×{layer.input_size}, {layer.parameters:,} parameters",
+            f"  {layer.cell.upper()} {layer.input_size:,} → {layer.hidden_size:,}, weight_ih "
+            f"{rows}×{layer.input_size}, {layer.parameters:,} parameters",
         )
         _line(
             console,

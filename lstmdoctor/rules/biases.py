@@ -92,14 +92,16 @@ def recipe(weights: Weights) -> str:
     "weights",
     "The forget bias was written to the wrong slice",
     means="PyTorch orders an LSTM's slices input, forget, candidate, output, and a GRU's reset, update, "
-    "candidate. The initialisation filled another slice than the one that keeps the state, or all of them, or cut "
-    "a GRU's three slices into quarters.",
-    measured="Both bias vectors get the same gradient, so `bias_ih − bias_hh` still shows the initialisation after "
-    "training: a fill of one vector shifts a slice of it, and a fill of both makes that slice exactly 0. Where the "
-    "vectors are equal or one is zero, only a large, tight slice of their sum counts.",
-    fine="A forget bias near 0 is the default, and a sum of 2 is the commonest recipe; neither is reported, nor is "
-    "chrono initialisation. Ignore the rule if you opened another gate on purpose.",
-    fix="Fill `bias[H:2*H]` and nothing else, then retrain. `lstmdoctor fix --forget-bias 1` prepares a fresh start.",
+    "candidate. The initialisation filled another slice than the one that keeps the state, or all of them, "
+    "or cut a GRU's three slices into quarters.",
+    measured="Both bias vectors get the same gradient, so `bias_ih − bias_hh` still shows the "
+    "initialisation after training: a fill of one vector shifts a slice of it, and a fill of both makes "
+    "that slice exactly 0. Where the vectors are equal or one is zero, only a large, tight slice of their "
+    "sum counts.",
+    fine="A forget bias near 0 is the default, and a sum of 2 is the commonest recipe; neither is "
+    "reported, nor is chrono initialisation. Ignore the rule if you opened another gate on purpose.",
+    fix="Fill `bias[H:2*H]` and nothing else, then retrain. `lstmdoctor fix --forget-bias 1` prepares a "
+    "fresh start.",
     depth=34,
     symptom_of=("gate-order",),
     thresholds=THRESHOLDS,
@@ -119,7 +121,10 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
             elif "candidate" in filled or (filled and cell.keep_gate not in filled):
                 wrong = [name for name in filled if name != cell.keep_gate]
                 instead = "as well as" if cell.keep_gate in filled else "instead of"
-                problem = f"a bias of {max(found):.2g} was put on the {' and '.join(wrong)} slice {instead} the {cell.keep_gate} gate's"
+                problem = (
+                    f"a bias of {max(found):.2g} was put on the {' and '.join(wrong)} slice {instead} the "
+                    f"{cell.keep_gate} gate's"
+                )
             elif not filled and _second_quarter_filled(weights, quarters, limits):
                 problem = (
                     "the bias was filled on the second quarter, as for an LSTM, but a GRU has three slices"
@@ -151,10 +156,10 @@ def _second_quarter_filled(weights: Weights, quarters: list[float], limits: Limi
     "partial-forget-bias",
     "weights",
     "The forget bias reached only some layers or directions",
-    means="The initialisation named one tensor, such as `bias_ih_l0`, and missed the module's other layers or its "
-    "reverse direction.",
-    measured="As for misplaced-forget-bias, layer by layer. A layer counts as missed only when its biases show the "
-    "default draw, or lie near 0 beside a clear fill.",
+    means="The initialisation named one tensor, such as `bias_ih_l0`, and missed the module's other layers "
+    "or its reverse direction.",
+    measured="As for misplaced-forget-bias, layer by layer. A layer counts as missed only when its biases "
+    "show the default draw, or lie near 0 beside a clear fill.",
     fine="When you meant the layers to differ. Separate modules are never compared.",
     fix="Loop over `named_parameters()`, so that every layer and direction is filled, then retrain.",
     depth=35,
@@ -171,7 +176,8 @@ def partial_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 yield Finding(
                     "warning",
                     weights.layer.name,
-                    f"the {gate} bias was set to {max(filled.values()):.2g} in {', '.join(filled)}, but not here",
+                    f"the {gate} bias was set to {max(filled.values()):.2g} in {', '.join(filled)}, but not "
+                    "here",
                     f"Fill it in every layer and direction, then retrain:\n{recipe(weights)}",
                     {"filled": filled},
                     retrain=True,
@@ -190,10 +196,10 @@ def _clearly_unfilled(weights: Weights, fill: float) -> bool:
     "no-forget-bias",
     "weights",
     "The gates start out forgetting within a step or two",
-    means="With a bias near 0 a forget gate starts near 0.5, so the state halves at every step and little gradient "
-    "reaches back. A bias b gives a time scale of −1 / ln σ(b) steps.",
-    measured="The mean of the summed biases on the forget slice, or a GRU's update slice. It is a note, given for "
-    "a freshly built model and as evidence when a model does poorly.",
+    means="With a bias near 0 a forget gate starts near 0.5, so the state halves at every step and little "
+    "gradient reaches back. A bias b gives a time scale of −1 / ln σ(b) steps.",
+    measured="The mean of the summed biases on the forget slice, or a GRU's update slice. It is a note, "
+    "given for a freshly built model and as evidence when a model does poorly.",
     fine="In any model that works: nine in ten real ones have no forget bias.",
     fix="Start the forget bias at 1, or use chrono initialisation for dependencies of hundreds of steps.",
     depth=70,
@@ -210,7 +216,8 @@ def no_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 "note",
                 module[0].layer.name,
-                f"a {module[0].layer.cell.keep_gate} bias of {bias:.2f} gives a time scale of {steps:.1f} steps",
+                f"a {module[0].layer.cell.keep_gate} bias of {bias:.2f} gives a time scale of {steps:.1f} "
+                "steps",
                 f"For longer dependencies, start it at 1:\n{recipe(module[0])}",
                 {"bias": bias, "time_scale": steps},
             )

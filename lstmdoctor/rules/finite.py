@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     "within a step or two, so the checks that run the model are skipped.",
     measured="Every floating-point tensor is scanned. Buffers such as masks may hold inf, but not NaN.",
     fine="Never.",
-    fix="Go back to the last finite checkpoint. Check the data for NaN, clip the gradient norm at 1 to 5, and "
-    "lower the learning rate.",
+    fix="Go back to the last finite checkpoint. Check the data for NaN, clip the gradient norm at 1 to 5, "
+    "and lower the learning rate.",
     depth=5,
     symptom_of=("non-finite-input", "loss-diverged"),
 )
@@ -53,10 +53,11 @@ def non_finite_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "The data holds NaN or inf",
     means="A NaN at one step is in the state for the rest of the sequence, and in every weight after one "
     "training step.",
-    measured="Real steps are scanned: all of them, or those of the sample in a file of over 134 million values. "
-    "The sequences affected are left out of the other measurements.",
+    measured="Real steps are scanned: all of them, or those of the sample in a file of over 134 million "
+    "values. The sequences affected are left out of the other measurements.",
     fine="When your own model fills the gaps itself and its outputs stay finite.",
-    fix="Drop or fill the missing values, and look for a division by zero in the scaling of a constant feature.",
+    fix="Drop or fill the missing values, and look for a division by zero in the scaling of a constant "
+    "feature.",
     depth=2,
 )
 def non_finite_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
@@ -71,6 +72,7 @@ def non_finite_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "input",
         f"sequence {row}, step {step}, {feature_name(exam, feature)} is {value}; "
         f"{count:,} of {inputs.scanned:,} sequences hold NaN or inf",
-        "Drop or fill the missing values before scaling, and check for a constant feature divided by its std.",
+        "Drop or fill the missing values before scaling, and check for a constant feature divided by its "
+        "std.",
         {"sequence": row, "step": step, "feature": feature, "share": count / inputs.scanned},
     )

@@ -28,12 +28,14 @@ _UPSTREAM = (
     "saturated-gates",
     "data",
     "Gates are pinned at 0 or 1, and it hurts",
-    means="A pinned gate passes no gradient, so training cannot bring it back. Swollen recurrent weights point to a "
-    "learning rate that was too high; weights of their initial size point to the input or the initialisation.",
-    measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its default "
-    "initial size, and the model's score. Without labels, only swollen weights and near-total saturation count.",
-    fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to 0.9. A model "
-    "that works is not reported.",
+    means="A pinned gate passes no gradient, so training cannot bring it back. Swollen recurrent weights "
+    "point to a learning rate that was too high; weights of their initial size point to the input or the "
+    "initialisation.",
+    measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its "
+    "default initial size, and the model's score. Without labels, only swollen weights and near-total "
+    "saturation count.",
+    fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
+    "0.9. A model that works is not reported.",
     fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
     depth=30,
     symptom_of=(*_UPSTREAM, "loss-diverged"),
@@ -58,9 +60,15 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         message = f"{activity.pinned:.0%} of gate values are within 0.01 of 0 or 1"
         if growth[name] > limits["swollen"] / 4:
             message += f", and the recurrent weights are {growth[name]:.0f} times their initial size"
-            fix = "The learning rate was too high. Divide it by 10 (Adam usually wants 0.001), clip the gradient norm at 1, and retrain from a fresh start."
+            fix = (
+                "The learning rate was too high. Divide it by 10 (Adam usually wants 0.001), clip the "
+                "gradient norm at 1, and retrain from a fresh start."
+            )
         else:
-            fix = "Check the size of the layer's inputs and of its initial weights and biases, lower the learning rate, and retrain."
+            fix = (
+                "Check the size of the layer's inputs and of its initial weights and biases, lower the "
+                "learning rate, and retrain."
+            )
         evidence = {"share": activity.pinned, "weight_growth": growth[name]}
         yield Finding("error" if hurt else "warning", name, message, fix, evidence, retrain=True)
     if suspects and gain is None:
@@ -71,12 +79,13 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "flat-gates",
     "data",
     "Gates do not respond to the input",
-    means="The gates have the same values whatever the sequence holds, so the layer is a fixed filter that has not "
-    "learned what to keep.",
-    measured="Each gate's std between sequences at the same step. Means near 0.5 prove nothing: a 98%-accurate model "
-    "had 0.51, 0.49 and 0.50. It is reported only when the model also lacks skill.",
+    means="The gates have the same values whatever the sequence holds, so the layer is a fixed filter that "
+    "has not learned what to keep.",
+    measured="Each gate's std between sequences at the same step. Means near 0.5 prove nothing: a "
+    "98%-accurate model had 0.51, 0.49 and 0.50. It is reported only when the model also lacks skill.",
     fine="In a model that works.",
-    fix="Check the scale of the inputs, raise the learning rate or train for longer, and lower the weight decay.",
+    fix="Check the scale of the inputs, raise the learning rate or train for longer, and lower the weight "
+    "decay.",
     depth=44,
     symptom_of=(*_UPSTREAM, "saturated-gates", "untrained-weights", "short-memory"),
     thresholds={
@@ -97,8 +106,10 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 name,
-                f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.1g} between sequences",
-                "Check the input's scale, raise the learning rate or train for longer, and lower any weight decay.",
+                f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.1g} between "
+                "sequences",
+                "Check the input's scale, raise the learning rate or train for longer, and lower any "
+                "weight decay.",
                 {"response": activity.response},
                 retrain=True,
             )
@@ -108,13 +119,17 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "dead-hidden-state",
     "data",
     "Every input gives the same state or the same answer",
-    means="Somewhere between input and output the differences between sequences are lost. The finding names the "
-    "place: a recurrent layer, a linear layer whose ReLU never opens, or a head that has learned to answer the mean.",
-    measured="The std of each unit's final state between sequences, layer by layer; how far the state still moves in "
-    "the second half; and the spread of the predictions against that of the targets. It needs a poor score too.",
-    fine="Quiet units and low rank prove nothing: a model with R² 0.995 has 16 of 64 units with a std under 0.01.",
-    fix="In a recurrent layer, lower the learning rate and scale the input. In the head, remove a final ReLU, and "
-    "check that the loss compares equal shapes: (N, 1) against (N,) broadcasts to (N, N) and teaches the mean.",
+    means="Somewhere between input and output the differences between sequences are lost. The finding "
+    "names the place: a recurrent layer, a linear layer whose ReLU never opens, or a head that has learned "
+    "to answer the mean.",
+    measured="The std of each unit's final state between sequences, layer by layer; how far the state "
+    "still moves in the second half; and the spread of the predictions against that of the targets. It "
+    "needs a poor score too.",
+    fine="Quiet units and low rank prove nothing: a model with R² 0.995 has 16 of 64 units with a std "
+    "under 0.01.",
+    fix="In a recurrent layer, lower the learning rate and scale the input. In the head, remove a final "
+    "ReLU, and check that the loss compares equal shapes: (N, 1) against (N,) broadcasts to (N, N) and "
+    "teaches the mean.",
     depth=46,
     symptom_of=(
         *_UPSTREAM,
@@ -162,10 +177,16 @@ def _in_the_head(exam: Exam) -> Finding:
         raise Unavailable(f"the flat predictions may come from the rebuilt head ({harm.ADD_MODEL})")
     evidence = {"spread": variation.spread}
     if variation.dead_linear:
-        message = "the states vary, but this layer's outputs are never positive, so the ReLU after it gives only zeros"
+        message = (
+            "the states vary, but this layer's outputs are never positive, so the ReLU after it gives only "
+            "zeros"
+        )
         fix = "Remove a ReLU on the output, or use LeakyReLU inside the head, then retrain."
         return Finding("error", variation.dead_linear, message, fix, evidence, retrain=True)
-    message = f"the states vary, but the predictions have only {number(100 * variation.spread)}% of the targets' spread"
+    message = (
+        f"the states vary, but the predictions have only {number(100 * variation.spread)}% of the targets' "
+        "spread"
+    )
     fix = "Check that the inputs carry the target, and that the loss compares equal shapes, then retrain"
     fix += ":\nloss = criterion(output.view_as(y), y)" if exam.problem.kind == "regression" else "."
     return Finding("error", variation.last_linear or "model", message, fix, evidence, retrain=True)

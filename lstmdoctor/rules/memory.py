@@ -28,13 +28,14 @@ _UPSTREAM = (
     "short-memory",
     "data",
     "Most of the sequence is out of the model's reach",
-    means="The state forgets within a few steps, so neither the answer nor the gradient connects with the early "
-    "part of the sequence, and what is in reach does not tell the target.",
-    measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the fewest last "
-    "steps that give the same answers. The model must also do poorly, and a linear fit on its final state as well.",
+    means="The state forgets within a few steps, so neither the answer nor the gradient connects with the "
+    "early part of the sequence, and what is in reach does not tell the target.",
+    measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the "
+    "fewest last steps that give the same answers. The model must also do poorly, and a linear fit on its "
+    "final state as well.",
     fine="Many good forecasters use only their last few steps. A model that works is not reported.",
-    fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool over time, or "
-    "add attention. Then retrain.",
+    fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool "
+    "over time, or add attention. Then retrain.",
     depth=42,
     symptom_of=(*_UPSTREAM, "unused-layer", "bidirectional-readout", "misplaced-forget-bias"),
     thresholds={
@@ -56,11 +57,15 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     yield Finding(
         "error",
         name,
-        f"the last {context.steps} of {context.typical_length} steps decide the answer; the gradient falls below "
-        f"{limits['faded']:.0%} after {gradient} steps, and the product of forget gates after {product}",
-        "If the answer lies earlier, start each layer's gates with time scales up to the sequence length, and retrain:\n"
-        f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
-        f"bias_ih.data[{size}:{2 * size}] = b"
+        f"the last {context.steps} of {context.typical_length} steps decide the answer; the gradient falls "
+        f"below {limits['faded']:.0%} after {gradient} steps, and the product of forget gates after "
+        f"{product}",
+        (
+            "If the answer lies earlier, start each layer's gates with time scales up to the sequence "
+            "length, and retrain:\n"
+            f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
+            f"bias_ih.data[{size}:{2 * size}] = b"
+        )
         + (f"; bias_ih.data[:{size}] = -b" if memory.lag.cell is not None else ""),
         {
             "context": context.steps,
@@ -76,13 +81,13 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "exploding-gradient",
     "data",
     "The gradient grows on its way back in time",
-    means="The dynamics are chaotic: a tiny change early in the sequence changes the answer completely, and training "
-    "takes wild steps.",
-    measured="The median over sequences of the gradient to h and c at each lag, relative to lag 0, by backpropagation "
-    "through the traced gates.",
+    means="The dynamics are chaotic: a tiny change early in the sequence changes the answer completely, "
+    "and training takes wild steps.",
+    measured="The median over sequences of the gradient to h and c at each lag, relative to lag 0, by "
+    "backpropagation through the traced gates.",
     fine="In a model that scores well it is a note.",
-    fix="Clip the gradient norm at 1 to 5, initialise the recurrent weights orthogonally, lower the learning rate, "
-    "and retrain.",
+    fix="Clip the gradient norm at 1 to 5, initialise the recurrent weights orthogonally, lower the "
+    "learning rate, and retrain.",
     depth=32,
     symptom_of=(*_UPSTREAM, "stale-gradients"),
     thresholds={"growth": Threshold(100.0, "Working models stay within a few times the gradient at lag 0.")},
@@ -98,7 +103,8 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "error" if hurt else "warning" if suspect else "note",
                 name,
                 f"the gradient grows {number(growth)} times over {lag} steps",
-                "Initialise the recurrent weights orthogonally, lower the learning rate, and retrain with clipping:\n"
+                "Initialise the recurrent weights orthogonally, lower the learning rate, and retrain with "
+                "clipping:\n"
                 "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
                 {"growth": growth, "lag": lag},
                 retrain=True,
@@ -109,8 +115,8 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "cell-growth",
     "data",
     "The cell grows without bound, and errors grow with it",
-    means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer responds. It "
-    "shows on sequences longer than those seen in training.",
+    means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer "
+    "responds. It shows on sequences longer than those seen in training.",
     measured="The size of c by step must keep rising, and the loss late in the sequence, or on the longest "
     "sequences, must be significantly larger than early on or on the shortest.",
     fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
@@ -135,7 +141,8 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 name,
-                f"|c| keeps rising, to {number(end)} at step {len(sizes):,}, and the loss with it, from {number(trend.early)} to {number(trend.late)}",
+                f"|c| keeps rising, to {number(end)} at step {len(sizes):,}, and the loss with it, from "
+                f"{number(trend.early)} to {number(trend.late)}",
                 "Train on sequences as long as these, or reset the state at the length used in training.",
                 {"cell_size": end, "early_loss": trend.early, "late_loss": trend.late},
                 retrain=True,
@@ -146,7 +153,8 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "long-sequences",
     "data",
     "The sequences are very long, or a few are much longer than the rest",
-    means="Training time grows with the longest sequence in each batch, and few LSTMs use more than a few hundred steps.",
+    means="Training time grows with the longest sequence in each batch, and few LSTMs use more than a few "
+    "hundred steps.",
     measured="The lengths of the sequences. It is a note.",
     fine="When the task needs them and training is fast enough.",
     fix="Downsample, truncate at the 95th percentile, or batch sequences of similar length together.",

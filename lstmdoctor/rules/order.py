@@ -50,14 +50,15 @@ def _offset(order: str) -> float:
     "gate-order",
     "weights",
     "The gates are in another framework's order",
-    means="PyTorch stores an LSTM's slices as i f g o; ONNX uses i o f g, TF1 i g f o, Caffe i f o g and textbook code "
-    "f i g o. Keras and ONNX swap a GRU's first two. Weights that are copied across unchanged load without complaint "
-    "and compute something else.",
-    measured="From weights alone: flipping the sign of a unit flips only its candidate row, so the candidate slice "
-    "cannot correlate with the gates, while they do correlate with each other. That finds the candidate's slot, which "
-    "leaves ONNX and Caffe together and is blind to f i g o and to a GRU. With labels, each order is scored, and "
-    "another must win by a large and significant margin.",
-    fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which are converted.",
+    means="PyTorch stores an LSTM's slices as i f g o; ONNX uses i o f g, TF1 i g f o, Caffe i f o g and "
+    "textbook code f i g o. Keras and ONNX swap a GRU's first two. Weights that are copied across "
+    "unchanged load without complaint and compute something else.",
+    measured="From weights alone: flipping the sign of a unit flips only its candidate row, so the "
+    "candidate slice cannot correlate with the gates, while they do correlate with each other. That finds "
+    "the candidate's slot, which leaves ONNX and Caffe together and is blind to f i g o and to a GRU. With "
+    "labels, each order is scored, and another must win by a large and significant margin.",
+    fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which "
+    "are converted.",
     fix="`lstmdoctor fix CHECKPOINT --out NEW` reorders the slices. No retraining is needed.",
     depth=10,
     thresholds=THRESHOLDS,

@@ -14,7 +14,10 @@ from lstmdoctor.rules.wording import feature_name, number
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-_SCALE_TABLE = "If the model was trained on scaled values, add --scale standard or --scale minmax, with --scale-from TRAIN. Otherwise "
+_SCALE_TABLE = (
+    "If the model was trained on scaled values, add --scale standard or --scale minmax, with --scale-from "
+    "TRAIN. Otherwise "
+)
 
 
 def _advice(exam: Exam, what: str, code: str) -> str:
@@ -30,14 +33,15 @@ def _advice(exam: Exam, what: str, code: str) -> str:
     "unscaled-input",
     "data",
     "Features are too large or too small for the gates",
-    means="A feature in the hundreds pushes every gate to 0 or 1, where no gradient flows, and drowns the others. "
-    "Features in the thousandths barely move the gates. Either the model was trained that way, or it was trained on "
-    "scaled values and has now been given raw ones.",
-    measured="On what the first recurrent layer really receives, so scaling inside your own `forward()` counts: the "
-    "size of each feature, the input's share of the pre-activations, and the share of gate values at the rails.",
+    means="A feature in the hundreds pushes every gate to 0 or 1, where no gradient flows, and drowns the "
+    "others. Features in the thousandths barely move the gates. Either the model was trained that way, or "
+    "it was trained on scaled values and has now been given raw ones.",
+    measured="On what the first recurrent layer really receives, so scaling inside your own `forward()` "
+    "counts: the size of each feature, the input's share of the pre-activations, and the share of gate "
+    "values at the rails.",
     fine="When the model scores well in spite of it; that is a note.",
-    fix="Standardise each feature with the training set's mean and std, and retrain. For a table, `--scale` applies "
-    "the scaling.",
+    fix="Standardise each feature with the training set's mean and std, and retrain. For a table, "
+    "`--scale` applies the scaling.",
     depth=16,
     thresholds={
         "size": Threshold(8.0, "The root mean square of the largest feature. Scaled ones stay below 3."),
@@ -88,7 +92,10 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if gain is None:
             raise Unavailable("the features are tiny, and it needs labels to tell whether that hurts")
         if hurt:
-            message = f"no feature has a std above {number(std.max())}, which moves the gates by {first.drive_spread / 4:.1g}"
+            message = (
+                f"no feature has a std above {number(std.max())}, which moves the gates by "
+                f"{first.drive_spread / 4:.1g}"
+            )
             yield Finding(
                 "error", "input", message, fix, evidence | {"drive_spread": first.drive_spread}, retrain=True
             )
@@ -98,12 +105,13 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "unscaled-target",
     "data",
     "The targets lie beyond the head's reach",
-    means="A state stays within ±1, so a linear head needs huge weights to reach targets in the hundreds. Training "
-    "drives every unit to its limit to get near their mean, and the model ends up answering a constant. Or the model "
-    "was trained on scaled targets and is now compared with raw ones.",
-    measured="The targets' range is compared with the outputs', and with the most that the last linear layer can give.",
-    fine="When the model reaches them: that is never reported. From a checkpoint alone, outputs that follow the "
-    "targets on another scale give only a note, as `forward()` may rescale them.",
+    means="A state stays within ±1, so a linear head needs huge weights to reach targets in the hundreds. "
+    "Training drives every unit to its limit to get near their mean, and the model ends up answering a "
+    "constant. Or the model was trained on scaled targets and is now compared with raw ones.",
+    measured="The targets' range is compared with the outputs', and with the most that the last linear "
+    "layer can give.",
+    fine="When the model reaches them: that is never reported. From a checkpoint alone, outputs that "
+    "follow the targets on another scale give only a note, as `forward()` may rescale them.",
     fix="Standardise the targets, retrain, and convert the predictions back.",
     depth=18,
     symptom_of=("unscaled-input", "gate-order"),

@@ -21,7 +21,8 @@ _ROUTES = {
     "pooling": "pooling or attention takes in the padded steps",
     "after-unpacking": "the head reads the zeros that unpacking puts after each sequence",
     "reverse-pass": "the reverse direction runs through the padding before it meets a real step",
-    "cut-off": "the lengths are counted from the start, but the padding is on the left, so the last real steps are never read",
+    "cut-off": "the lengths are counted from the start, but the padding is on the left, so the last real "
+    "steps are never read",
     None: "the outputs depend on the amount of padding",
 }
 
@@ -30,15 +31,16 @@ _ROUTES = {
     "padded-readout",
     "data",
     "Answers depend on padded steps, or real steps are cut off",
-    means="The state keeps changing through the padding, so the same sequence gets another answer in another batch. "
-    "Common forms: `out[:, -1]` or `h_n` without packing, the last position after unpacking, unmasked pooling or "
-    "attention, a reverse pass through padding, and `length − 1` on left padding.",
-    measured="Each sequence is run with its padding and without, and the gradient shows which positions the head "
-    "reads. From a checkpoint alone the head must fit the padded position significantly better than the true end; on "
-    "a tie the rule is skipped, and says how many predictions are at stake.",
+    means="The state keeps changing through the padding, so the same sequence gets another answer in "
+    "another batch. Common forms: `out[:, -1]` or `h_n` without packing, the last position after "
+    "unpacking, unmasked pooling or attention, a reverse pass through padding, and `length − 1` on left "
+    "padding.",
+    measured="Each sequence is run with its padding and without, and the gradient shows which positions "
+    "the head reads. From a checkpoint alone the head must fit the padded position significantly better "
+    "than the true end; on a tie the rule is skipped, and says how many predictions are at stake.",
     fine="`out[:, -1]` is right for windows of one length, and for left padding.",
-    fix="Pack the sequences and read `h_n`, or mask the pooling. Then retrain, since a model trained on padding "
-    "depends on it: packing one real model afterwards took it from 1.00 to 0.72.",
+    fix="Pack the sequences and read `h_n`, or mask the pooling. Then retrain, since a model trained on "
+    "padding depends on it: packing one real model afterwards took it from 1.00 to 0.72.",
     depth=20,
     symptom_of=("batch-mixing",),
     thresholds={
@@ -62,7 +64,10 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
     if effect.moved < limits["moved"] or not explained:
         return
-    message = f"{_ROUTES[effect.route]}: {effect.changed:,} of {effect.compared:,} predictions change when the padding is removed"
+    message = (
+        f"{_ROUTES[effect.route]}: {effect.changed:,} of {effect.compared:,} predictions change when the "
+        "padding is removed"
+    )
     evidence = {
         "share": effect.changed / effect.compared,
         "changed": effect.changed,
@@ -93,8 +98,9 @@ def _untold(exam: Exam) -> None:
         raise Unavailable(f"a checkpoint does not show whether the padding is read ({harm.ADD_MODEL})")
     if rival.lead > -harm.SURE:
         raise Unavailable(
-            f"the head fits the padded position as well as the true end; if the model does not pack its input, "
-            f"{rival.changed:,} of {rival.compared:,} predictions depend on the padding ({harm.ADD_MODEL})"
+            "the head fits the padded position as well as the true end; if the model does not pack its "
+            f"input, {rival.changed:,} of {rival.compared:,} predictions depend on the padding "
+            f"({harm.ADD_MODEL})"
         )
 
 
@@ -119,10 +125,10 @@ def _padding_fix(effect: PaddingEffect, layer: Layer) -> str:
     "future-leak",
     "data",
     "The model can see the values that it is asked to predict",
-    means="Each target is the next input, and the model reads the sequence backwards too, or otherwise looks ahead. It "
-    "scores almost perfectly by copying, and fails when it has to generate or forecast.",
-    measured="The targets are compared with the inputs shifted by one step. Then the later half of each input is "
-    "replaced: no earlier output may move.",
+    means="Each target is the next input, and the model reads the sequence backwards too, or otherwise "
+    "looks ahead. It scores almost perfectly by copying, and fails when it has to generate or forecast.",
+    measured="The targets are compared with the inputs shifted by one step. Then the later half of each "
+    "input is replaced: no earlier output may move.",
     fine="A bidirectional tagger or classifier is fine, and gets a note that it cannot run on a stream.",
     fix="Use one direction, and causal convolutions or attention, then retrain.",
     depth=15,
@@ -136,11 +142,15 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if shifted and exam.look_ahead > limits["moved"]:
         fix = "Let no output see later steps: use causal padding and masks, then retrain."
         if reverse:
-            fix = f"Use one direction, then retrain:\n{attribute(reverse.module)} = nn.{reverse.cell.kind.upper()}(..., bidirectional=False)"
+            fix = (
+                "Use one direction, then retrain:\n"
+                f"{attribute(reverse.module)} = nn.{reverse.cell.kind.upper()}(..., bidirectional=False)"
+            )
         yield Finding(
             "error",
             reverse.name if reverse else "model",
-            f"each target is the next input, and replacing later inputs moves earlier outputs by {exam.look_ahead:.0%} of their spread",
+            "each target is the next input, and replacing later inputs moves earlier outputs by "
+            f"{exam.look_ahead:.0%} of their spread",
             fix,
             {"moved": exam.look_ahead},
             retrain=True,
@@ -156,9 +166,11 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "single-step",
     "data",
     "The layer only ever sees sequences of one step",
-    means="With one step there is nothing to remember: the recurrent weights and the forget gate do nothing, and the "
-    "layer is an expensive feed-forward one. Often a window of shape (N, T) was given as (N, 1, T).",
-    measured="The number of steps that each recurrent layer runs in one forward pass, counting calls made in a loop.",
+    means="With one step there is nothing to remember: the recurrent weights and the forget gate do "
+    "nothing, and the layer is an expensive feed-forward one. Often a window of shape (N, T) was given as "
+    "(N, 1, T).",
+    measured="The number of steps that each recurrent layer runs in one forward pass, counting calls made "
+    "in a loop.",
     fine="For a stream in which the caller carries the state from call to call, and for a one-step decoder.",
     fix="Give the window as (batch, time, features), or use a plain feed-forward network. Then retrain.",
     depth=14,
@@ -173,7 +185,8 @@ def single_step(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "warning",
         name,
         f"every sequence is one step of {features} features, so the recurrence is never used",
-        f"If those are {features} time steps, set input_size=1 and retrain; if not, a feed-forward network will do:\n"
+        f"If those are {features} time steps, set input_size=1 and retrain; if not, a feed-forward network "
+        "will do:\n"
         f"x = x.reshape(len(x), {features}, 1)",
         {"features": features},
         retrain=True,

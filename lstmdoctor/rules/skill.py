@@ -19,14 +19,16 @@ if TYPE_CHECKING:
     "no-skill",
     "data",
     "The model is no better than a trivial guess",
-    means="Always answering the commonest class, or the mean, does as well. When another finding explains that, this "
-    "one is listed as its symptom.",
-    measured="Accuracy or R², with AUC or balanced accuracy where one class has over 65%, and cross-entropy for tokens "
-    "at every step. It is reported only when no metric shows a significant gain and the sample is large enough to rule "
-    "out a useful one. A rebuilt model's poor score alone is inconclusive, since its head is a guess.",
-    fine="When the data differs from what the model was trained on, in its scaling, vocabulary or class numbering.",
-    fix="Check that the data is prepared as in training and that labels line up with inputs. Then see whether the "
-    "model can overfit a single batch.",
+    means="Always answering the commonest class, or the mean, does as well. When another finding explains "
+    "that, this one is listed as its symptom.",
+    measured="Accuracy or R², with AUC or balanced accuracy where one class has over 65%, and "
+    "cross-entropy for tokens at every step. It is reported only when no metric shows a significant gain "
+    "and the sample is large enough to rule out a useful one. A rebuilt model's poor score alone is "
+    "inconclusive, since its head is a guess.",
+    fine="When the data differs from what the model was trained on, in its scaling, vocabulary or class "
+    "numbering.",
+    fix="Check that the data is prepared as in training and that labels line up with inputs. Then see "
+    "whether the model can overfit a single batch.",
     depth=60,
     symptom_of=ANY_CAUSE,
 )
@@ -39,7 +41,10 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
             f"{score.samples:,} samples cannot tell this score from the baseline's, or from a useful one"
         )
     if score.skill == "no":
-        fix = "Check that the data is prepared as in training and that the labels line up, then try to overfit one batch."
+        fix = (
+            "Check that the data is prepared as in training and that the labels line up, then try to "
+            "overfit one batch."
+        )
         evidence = {"metric": score.metric, "value": score.value, "baseline": score.baseline}
         yield Finding("error", "model", against_baseline(score), fix, evidence)
 
@@ -48,13 +53,14 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "lagged-copy",
     "data",
     "The forecast only repeats the last value",
-    means="On a slowly moving series, copying the last input gives a high R² and a plot that looks right, one step "
-    "late. The model has learned that copy and nothing more.",
-    measured="The input feature nearest to the target is taken as a forecast. The model must track it and fail to beat "
-    "it. With a rebuilt head or fitted scaling, its forecast must also hold next to nothing about the coming change, "
-    "which no error of scale affects.",
+    means="On a slowly moving series, copying the last input gives a high R² and a plot that looks right, "
+    "one step late. The model has learned that copy and nothing more.",
+    measured="The input feature nearest to the target is taken as a forecast. The model must track it and "
+    "fail to beat it. With a rebuilt head or fitted scaling, its forecast must also hold next to nothing "
+    "about the coming change, which no error of scale affects.",
     fine="If the series is a random walk, no model will do better; but then none is needed.",
-    fix="Predict the change, `y[t+1] − y[t]`, and always report the score of repeating the last value beside the model's.",
+    fix="Predict the change, `y[t+1] − y[t]`, and always report the score of repeating the last value "
+    "beside the model's.",
     depth=50,
     symptom_of=(
         "gate-order",
@@ -82,17 +88,19 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     guessed = exam.rebuilt is not None or exam.data.scaling == "fitted"
     if copy.foresight > limits["foresight"] and (guessed or copy.saved.value < -1):
         raise Unavailable(
-            f"the forecast trails a repeat of the last value (R² {figure(copy.r_squared)}) yet foresees changes, "
-            "so its scale or offset is off"
+            f"the forecast trails a repeat of the last value (R² {figure(copy.r_squared)}) yet foresees "
+            "changes, so its scale or offset is off"
         )
     if harm.gain(exam) < 0 and guessed:
         raise Unavailable("the outputs are on another scale than the targets")
     yield Finding(
         "error",
         "model",
-        f"the forecast follows the last value of {feature_name(exam, copy.feature)} (correlation {figure(copy.tracking)}): "
-        f"R² {figure(exam.skill.gain)}, while just repeating that value gives {figure(copy.r_squared)}",
-        f"Predict the change, retrain, and keep the model only if it beats the copy:\ny = y - x[:, -1, {copy.feature}]",
+        f"the forecast follows the last value of {feature_name(exam, copy.feature)} (correlation "
+        f"{figure(copy.tracking)}): R² {figure(exam.skill.gain)}, while just repeating that value gives "
+        f"{figure(copy.r_squared)}",
+        "Predict the change, retrain, and keep the model only if it beats the copy:\n"
+        f"y = y - x[:, -1, {copy.feature}]",
         {
             "r2": exam.skill.gain,
             "persistence_r2": copy.r_squared,
@@ -108,8 +116,8 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "data",
     "A linear model on the mean of the inputs does as well",
     means="Order may not matter for this task, or the model has not learned to use it.",
-    measured="A ridge regression on each sequence's mean input, or token frequencies, scored leave-one-out on the "
-    "same sequences as the model. It is a note.",
+    measured="A ridge regression on each sequence's mean input, or token frequencies, scored leave-one-out "
+    "on the same sequences as the model. It is a note.",
     fine="When you need the recurrent model for other data, or for streaming.",
     fix="Try mean pooling with a linear head as your baseline.",
     depth=81,
@@ -123,7 +131,8 @@ def pooling_suffices(exam: Exam, limits: Limits) -> Iterator[Finding]:
         yield Finding(
             "note",
             "model",
-            f"a linear fit on the inputs' mean over time has {pooled.metric} {figure(pooled.value)}; the model has {figure(model.value)}",
+            f"a linear fit on the inputs' mean over time has {pooled.metric} {figure(pooled.value)}; the "
+            f"model has {figure(model.value)}",
             "Try mean pooling with a linear head as a baseline.",
             {"metric": pooled.metric, "pooled": pooled.value, "model": model.value},
         )

@@ -40,12 +40,13 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     "untrained-weights",
     "weights",
     "A matrix was never trained, or has decayed to nothing",
-    means="No gradient reached the matrix: it was frozen or left out of the optimizer, the checkpoint was saved "
-    "before training, the learning rate was far too low, or the layer only ever saw one step. In the top reverse "
-    "layer it means that the head reads `out[:, -1]`, where that direction has seen a single step.",
-    measured="PyTorch draws weights uniformly within ±1/√H. Any training pushes some entries past that bound and "
-    "blurs the draw's sharp edge, so a matrix that keeps both, or is still exactly orthogonal, is untouched. One that "
-    "has barely left the bound is reported only when the model does poorly.",
+    means="No gradient reached the matrix: it was frozen or left out of the optimizer, the checkpoint was "
+    "saved before training, the learning rate was far too low, or the layer only ever saw one step. In the "
+    "top reverse layer it means that the head reads `out[:, -1]`, where that direction has seen a single "
+    "step.",
+    measured="PyTorch draws weights uniformly within ±1/√H. Any training pushes some entries past that "
+    "bound and blurs the draw's sharp edge, so a matrix that keeps both, or is still exactly orthogonal, "
+    "is untouched. One that has barely left the bound is reported only when the model does poorly.",
     fine="In a model built fresh, which is not checked, and in a reservoir that is frozen on purpose.",
     fix="Give the optimizer all of `model.parameters()`, feed whole sequences, and save after training.",
     depth=38,
@@ -78,24 +79,43 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         )
         top_reverse = layer.reverse and weights is exam.modules[layer.module][-1]
         if parts == ["weight_hh"] and top_reverse and not untouched[exam.modules[layer.module][-2]]:
-            message = "weight_hh never changed: the head reads the last position, where this direction has seen one step"
-            fix = f"Read both directions' final states, then retrain:\n_, (h_n, _) = {attribute(layer.module)}(x)\nlast = torch.cat([h_n[-2], h_n[-1]], dim=1)"
+            message = (
+                "weight_hh never changed: the head reads the last position, where this direction has seen "
+                "one step"
+            )
+            fix = (
+                "Read both directions' final states, then retrain:\n"
+                f"_, (h_n, _) = {attribute(layer.module)}(x)\n"
+                "last = torch.cat([h_n[-2], h_n[-1]], dim=1)"
+            )
         elif parts == ["weight_hh"]:
             message = "weight_hh is still as it was initialised, so the layer has learned nothing about order"
-            fix = "Feed sequences longer than one step as (batch, time, features), check that weight_hh is not frozen, then retrain."
+            fix = (
+                "Feed sequences longer than one step as (batch, time, features), check that weight_hh is "
+                "not frozen, then retrain."
+            )
         elif parts:
             message = f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised"
-            fix = "Check that the layer's output is used, that the optimizer has its parameters, and that the checkpoint was saved after training."
+            fix = (
+                "Check that the layer's output is used, that the optimizer has its parameters, and that "
+                "the checkpoint was saved after training."
+            )
         elif max(weights.recurrent.growth, 0 if poor is False else -1) < limits["decayed"] and (
             poor is not False
         ):
             message = f"weight_hh has decayed to {number(weights.recurrent.growth)} of its initial size"
-            fix = "Lower the weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
+            fix = (
+                "Lower the weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then "
+                "retrain."
+            )
         elif poor and all(
             max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
             for w in every
         ):
-            message = f"the weights have barely left their initial range (largest {weights.recurrent.largest:.2f} of 1/√H)"
+            message = (
+                f"the weights have barely left their initial range (largest {weights.recurrent.largest:.2f} "
+                "of 1/√H)"
+            )
             fix = "Raise the learning rate tenfold (Adam usually wants 0.001) or train for longer."
         else:
             continue
@@ -106,9 +126,10 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "recurrent-init",
     "weights",
     "The recurrent weights start far from orthogonal",
-    means="An orthogonal recurrent matrix passes gradient back without shrinking or stretching it. A spectral norm "
-    "far above 1 invites exploding gradients.",
-    measured="The singular values of each slice of `weight_hh`. It is a note, given for a freshly built model.",
+    means="An orthogonal recurrent matrix passes gradient back without shrinking or stretching it. A "
+    "spectral norm far above 1 invites exploding gradients.",
+    measured="The singular values of each slice of `weight_hh`. It is a note, given for a freshly built "
+    "model.",
     fine="On short sequences PyTorch's default trains well.",
     fix="Initialise each slice with `nn.init.orthogonal_`.",
     depth=71,
@@ -125,7 +146,8 @@ def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 "note",
                 layer.name,
-                f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal ones are all 1",
+                f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal "
+                "ones are all 1",
                 f"For long sequences:\nfor name, weight in {attribute(layer.module)}.named_parameters():\n"
                 f'    if "weight_hh" in name: [nn.init.orthogonal_(part) for part in weight.data.chunk({len(values)})]',
                 {

@@ -14,6 +14,7 @@ from lstmdoctor.rules.wording import against_baseline
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
+AT_STAKE = 0.01  # an unchecked padded readout that could change more predictions than this bars "healthy"
 NO_FAULT = "No fault found in what was checked"
 
 
@@ -50,7 +51,7 @@ def _sickness(cause: Finding, score: Score | None, summary: str | None) -> str:
         return "the forecast is no better than repeating the last value"
     if score is None or summary is None:
         return f"{cause.rule} in {cause.where}"
-    return f"{cause.rule}, in spite of {summary}" if score.skill == "yes" else summary
+    return summary if score.skill == "no" else f"{cause.rule}; {summary}"
 
 
 def _doubt(exam: Exam, score: Score | None) -> str | None:
@@ -78,6 +79,14 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if copy and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"
     rival = exam.guessed.rival if exam.rebuilt else None
-    if rival and rival.lead > 0 and rival.changed and "padded-readout" not in exam.options.ignore:
-        return f"{rival.changed:,} of {rival.compared:,} predictions may depend on the padding ({harm.ADD_MODEL})"
+    if (
+        rival
+        and rival.lead > -harm.SURE
+        and rival.changed > AT_STAKE * rival.compared
+        and "padded-readout" not in exam.options.ignore
+    ):
+        return (
+            f"{rival.changed:,} of {rival.compared:,} predictions may depend on the padding "
+            f"({harm.ADD_MODEL})"
+        )
     return None
