@@ -14,6 +14,7 @@ import pandas as pd
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.data_files import data_format, reading
+from lstmdoctor.load.sequences.roles import listed
 from lstmdoctor.load.tabular.figures import decimal_mark, to_numbers
 from lstmdoctor.load.tabular.headers import layout_of
 
@@ -23,6 +24,7 @@ MAX_COLUMNS = 20_000
 MAX_LINE = 1 << 20
 PROBE_LINES = 200  # the header is looked for in these
 PROBE_CELLS = 20_000
+MAX_FOOTER = 10
 SUMMARY = re.compile(r"(grand |sub-?)?(totals?|sum|mean|average)\b.{0,20}", re.IGNORECASE)
 
 
@@ -168,16 +170,32 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _without_summaries(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
-    notes: list[str] = []
-    for _ in range(10):
-        if len(frame) < 2 or not _is_summary(frame):
-            break
-        notes.insert(0, f"line {frame.index[-1]} is a total or a footnote, and is left out")
-        frame = frame.iloc[:-1].apply(lambda column: _typed(column) if column.dtype == object else column)
     if frame.empty:
         raise InputError(f"{path} has no rows of data")
-    frame.attrs["notes"] = notes
+    lines, labels = [], frame.iloc[:, 0]
+    if labels.dtype == object:  # among dates or row numbers, a total may stand anywhere
+        words = {line: cell for line, cell in labels.items() if isinstance(cell, str) and cell[0].isalpha()}
+        if 2 * len(words) < len(frame):
+            lines = [
+                line
+                for line, cell in words.items()
+                if SUMMARY.fullmatch(cell) or (line == labels.index[-1] and cell.isalpha())
+            ]
+    frame = _without(frame, lines)
+    for _ in range(MAX_FOOTER):
+        if len(frame) < 2 or not _is_summary(frame):
+            break
+        lines.append(frame.index[-1])
+        frame = _without(frame, lines[-1:])
+    left_out = f"totals and footnotes are left out (line {listed(sorted(lines), 4)})"
+    frame.attrs["notes"] = [left_out] if lines else []
     return frame
+
+
+def _without(frame: pd.DataFrame, lines: list[int]) -> pd.DataFrame:
+    if not lines:
+        return frame
+    return frame.drop(lines).apply(lambda column: _typed(column) if column.dtype == object else column)
 
 
 def _is_summary(frame: pd.DataFrame) -> bool:

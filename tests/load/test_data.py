@@ -229,7 +229,10 @@ def test_saved_guesses_yield_to_overrides(tmp_path):
 
 
 def test_format_1_opens_and_a_later_one_is_declined(tmp_path):
-    header = '{"format": %d, "pad_side": "left", "lengths_inferred": false, "ragged": false, "feature_names": [], "scaling": null}'
+    header = (
+        '{"format": %d, "pad_side": "left", "lengths_inferred": false, "ragged": false, '
+        '"feature_names": [], "scaling": null}'
+    )
     np.savez(tmp_path / "1.npz", x=[[0, 3], [4, 5]], lengths=[1, 2], extra_age=[7, 8], lstmdoctor=header % 1)
     data = read(tmp_path / "1.npz")
     assert (data.pad_side, data.lengths.tolist(), data.extras["age"].tolist()) == ("left", [1, 2], [7, 8])

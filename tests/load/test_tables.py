@@ -63,6 +63,9 @@ SAVED = {
     "joined": CLEAN.replace("2024-01-07", f"{HEADER}\n2024-01-07"),
     "total": CLEAN + "Total,1,2\nAverage,3,4\n",
     "unlabelled total": CLEAN + f",{FRAME.Price.sum()},\n",
+    "subtotal": CLEAN.replace("2024-01-07", "Subtotal,1,2\n2024-01-07"),
+    "total on top": f"{HEADER}\nTotal,1,2\n{BODY}",
+    "mean in German": CLEAN + "Mittelwert,1,2\n",
     "footnote": CLEAN + "\nSource: the exchange\n",
 }
 

@@ -34,9 +34,11 @@ def fitted_columns(frame: pd.DataFrame, scaler: Scaler | None) -> list[str]:
 
 def holds_numbers(column: pd.Series) -> bool:
     """Whether most of its cells are numbers. The others are reported if the column is used."""
+    if column.dtype.kind != "O":
+        return column.dtype.kind in "biuf" and bool(column.count())
     cells = column.dropna().iloc[:200].tolist()
     numbers = sum(isinstance(cell, bool) or bool(readings(str(cell))) for cell in cells)
-    return column.dtype.kind not in "Mm" and 2 * numbers >= len(cells) > 0
+    return 2 * numbers >= len(cells) > 0
 
 
 def numbers_in(frame: pd.DataFrame, names: list[str]) -> np.ndarray:

@@ -122,7 +122,7 @@ def _inputs(
     for names in choices:
         if names and len(names) == (features or len(names)):
             return names
-    wanted = f"{takes(features)}: name them" if features else "name the inputs"
+    wanted = f"{takes(features)}: choose" if features else "choose the inputs"
     raise InputError(f"{wanted} with --columns; the table has {listed(frame.columns)}")
 
 

@@ -67,7 +67,7 @@ def test_no_target(read):
     assert data.y is None and len(data) == 36
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d %b %Y", "%b %d, %Y"])
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%b %d, %Y"])
 @pytest.mark.parametrize(
     "order", [slice(None), slice(None, None, -1), np.random.default_rng(0).permutation(40)]
 )
@@ -75,6 +75,15 @@ def test_rows_are_put_in_time_order(read, form, order):
     data = read(SERIES.assign(Date=DAYS.strftime(form)).iloc[order])
     check(data, [CLOSE], CLOSE)
     assert any("oldest first" in note for note in data.notes) == (np.arange(40)[order][0] > 0)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%b-%y"])
+def test_dates_without_a_century_keep_their_order(read, form):
+    frame = SERIES.assign(Date=pd.date_range("1967-01-01", periods=40, freq="MS").strftime(form))
+    check(read(frame), [CLOSE], CLOSE)
+    check(read(frame.iloc[::-1]), [CLOSE], CLOSE)
+    with pytest.raises(InputError, match="sort them"):
+        read(frame.sample(frac=1, random_state=0))
 
 
 def test_dates_may_repeat_beside_a_clock(read):
@@ -141,7 +150,7 @@ def with_cell(column, value):
         (SERIES, {"expects": Expects(vocabulary_size=9)}, "token ids"),
         (with_cell("Close", None), {}, "line 12: Close is empty"),
         (with_cell("Close", "#REF!"), {}, "line 12: Close is '#REF!'"),
-        (with_cell("Date", "Subtotal"), {}, "line 12: Date is 'Subtotal'"),
+        (with_cell("Date", "soon"), {}, "line 12: Date is 'soon'"),
         (SERIES.assign(Close=[f"1,{i}50" for i in range(10)] * 4), {}, "ambiguous"),
         (SERIES.assign(Date=DAYS[:20].repeat(2), Ticker=["A", "B"] * 20), {}, "rows of one Ticker"),
     ],
