@@ -1,0 +1,57 @@
+"""How much longer training takes under `watch`: python benchmarks/watch_overhead.py"""
+
+import statistics
+import tempfile
+import time
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+
+from lstmdoctor.watching import watch
+
+# sequences, steps, inputs, hidden size, layers; optimizer steps in one timing; timings
+MODELS = {
+    "small": ((32, 30, 12, 32, 1), 400, 15),
+    "larger": ((32, 100, 32, 128, 2), 50, 9),
+}
+
+
+def _seconds(shape: tuple[int, ...], steps: int, folder: str | None) -> float:
+    sequences, length, inputs, hidden, layers = shape
+    torch.manual_seed(0)
+    model = nn.ModuleList([nn.LSTM(inputs, hidden, layers, batch_first=True), nn.Linear(hidden, 9)])
+    optimizer = torch.optim.Adam(model.parameters())
+    x, y = torch.randn(sequences, length, inputs), torch.randint(9, (sequences,))
+    start = time.process_time()
+    with watch(model, optimizer, folder) if folder else nullcontext() as watcher:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model[1](model[0](x)[0][:, -1]), y)
+            loss.backward()
+            optimizer.step()
+            if watcher:
+                watcher.log(loss=loss)
+    return time.process_time() - start
+
+
+def overhead() -> dict[str, float]:
+    """CPU time with `watch` over CPU time without, logging every step: the median of interleaved pairs."""
+    ratios = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (shape, steps, timings) in MODELS.items():
+            _seconds(shape, 5, folder)
+            pairs = [
+                {
+                    where: _seconds(shape, steps, where)
+                    for where in ((None, folder), (folder, None))[timing % 2]
+                }
+                for timing in range(timings)
+            ]
+            ratios[name] = statistics.median(pair[folder] / pair[None] for pair in pairs)
+    return ratios
+
+
+if __name__ == "__main__":
+    for name, ratio in overhead().items():
+        print(f"{name}: {ratio:.3f}")

@@ -1,0 +1,1 @@
+"""Training logs, in whatever form, as curves. Nothing here imports torch."""

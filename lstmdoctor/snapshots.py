@@ -1,0 +1,96 @@
+"""A run's checkpoints, in the order of training, each examined."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lstmdoctor.errors import InputError, NoRecurrentLayer
+from lstmdoctor.load.discover import natural_key
+from lstmdoctor.load.logs.records import Log, Unit
+from lstmdoctor.options import Options
+from lstmdoctor.results import Diagnosis
+
+MOST = 30  # examined; a longer series is thinned evenly
+COUNT = re.compile(
+    r"(?<![a-z])(?:(epoch|ep|e)|step|iter|iteration|it)[-_= ]?(\d+)|(?<![\d.])(\d+)(?![\d.]*\d)", re.I
+)
+
+
+@dataclass
+class Snapshot:
+    path: Path
+    position: float | None  # on the log's axis
+    diagnosis: Diagnosis
+    losses: dict[str, list[float]]
+
+    @property
+    def root(self) -> str | None:
+        return next((finding.rule for finding in self.diagnosis.findings if finding.severity != "note"), None)
+
+    def figures(self) -> dict[str, Any]:
+        layers, score = self.diagnosis.layers, self.diagnosis.score
+        pinned = [layer.pinned for layer in layers if layer.pinned is not None]
+        scales = [layer.time_scales for layer in layers if layer.time_scales is not None]
+        return {
+            "position": self.position,
+            "verdict": self.diagnosis.verdict,
+            "fault": self.root,
+            "weight_growth": float(np.max([layer.weight_growth for layer in layers])) if layers else None,
+            "pinned": float(np.max(pinned)) if pinned else None,
+            "time_scale": float(np.median(np.concatenate(scales))) if scales else None,
+            "score": score.value if score else None,
+        }
+
+
+def examine_all(
+    paths: Sequence[Path], log: Log, data: Any | None, options: Options, notes: list[str]
+) -> list[Snapshot]:
+    from lstmdoctor.load.checkpoint import read_checkpoint
+    from lstmdoctor.pipeline import diagnose
+
+    paths = sorted(paths, key=lambda path: _order(path, _named_position(path, log)))
+    if len(paths) > MOST:
+        notes.append(f"{MOST} of the {len(paths):,} checkpoints, evenly spaced, stand for the rest")
+        paths = [paths[round(index)] for index in np.linspace(0, len(paths) - 1, MOST)]
+    snapshots, failures = [], []
+    for path in paths:
+        try:
+            checkpoint = read_checkpoint(path)
+        except NoRecurrentLayer:
+            continue
+        except InputError as error:  # as when the process was killed while saving
+            failures.append(error)
+            continue
+        position = None if checkpoint.epoch is None else log.place(checkpoint.epoch, "epoch")
+        position = _named_position(path, log) if position is None else position
+        snapshots.append(Snapshot(path, position, diagnose(path, data, options), checkpoint.losses))
+    if failures and not snapshots:
+        raise failures[0]
+    notes += [f"left out: {error}" for error in failures]
+    return sorted(snapshots, key=lambda snapshot: _order(snapshot.path, snapshot.position))
+
+
+def _order(path: Path, position: float | None) -> tuple[float, list[tuple[str, int]]]:
+    """A checkpoint such as best.pt, which does not say where it belongs, must not be taken for the last."""
+    if re.search(r"last|final", path.name, re.IGNORECASE) and position is None:
+        position = math.inf
+    return -1 if position is None else position, natural_key(path)
+
+
+def _named_position(path: Path, log: Log) -> float | None:
+    """From a name such as epoch=3-step=400.ckpt, model_12.pt or checkpoint-500/model.safetensors."""
+    folder = path.parent.name if re.match(r"(?i)checkpoint|ckpt|epoch|step", path.parent.name) else ""
+    counts: dict[Unit | None, int] = {}
+    for epoch, named, bare in COUNT.findall(f"{folder} {path.name.partition('.p')[0]}"):
+        counts.setdefault(("epoch" if epoch else "step") if named else None, int(named or bare))
+    if log.unit in counts:
+        return counts[log.unit]
+    for unit, count in counts.items():
+        if unit:
+            return log.place(count, unit) if log.curves else count
+    return counts.get(None)
