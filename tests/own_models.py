@@ -271,6 +271,11 @@ class LogSoftmax(LastStep):
         return F.log_softmax(super().forward(x), dim=1)
 
 
+class SoftmaxOverBatch(LastStep):
+    def forward(self, x):
+        return F.log_softmax(super().forward(x), dim=0)
+
+
 class Sigmoid(LastStep):
     def __init__(self):
         super().__init__(num_classes=1)
@@ -300,6 +305,15 @@ class DeadRelu(Regressor):
 
     def forward(self, x):
         return super().forward(x).relu()
+
+
+class DeadAfterTwoLayers(DeadRelu):
+    def __init__(self):
+        super().__init__()
+        self.top = nn.LSTM(HIDDEN, HIDDEN, batch_first=True)
+
+    def forward(self, x):
+        return self.fc(self.top(self.lstm(x)[0])[0][:, -1]).relu()
 
 
 # Time

@@ -1,4 +1,4 @@
-"""Faults that people report, and their innocent look-alikes: trained, then examined from Python and the CLI."""
+"""Reported faults and their innocent look-alikes: trained, then examined from Python and the CLI."""
 
 import json
 import random
@@ -76,6 +76,10 @@ def sorting(model, batch):
     return model(batch["x"][order], batch["lengths"][order])[order.argsort()]
 
 
+def halved(model, batch):
+    return model(batch["x"], batch["lengths"] // 2)
+
+
 def broadcast(out, y):
     """What MSELoss makes of (N, 1) against (N,)."""
     return (out - y).square().mean()
@@ -115,6 +119,7 @@ CASES = [
     Case(m.TimeMajorTagger, "tags", "batch-mixing", "batch_first=True"),
     Case(m.ViewOnInput, "fixed", "batch-mixing", "x.transpose(0, 1)"),
     Case(m.ViewOnState, "fixed", "batch-mixing", "torch.cat([h_n[-2], h_n[-1]], dim=1)"),
+    Case(m.SoftmaxOverBatch, "fixed", "batch-mixing", "after the layer"),
     Case(m.Permutes),
     Case(m.TimeMajor, call=time_major),
     Case(m.TimeMajorTagger, "tags", call=time_major),
@@ -122,7 +127,7 @@ CASES = [
     Case(m.Unsorts, "right", call=with_lengths),
     Case(m.DemandsSorted, "sorted", call=sorting),
     Case(m.DemandsSorted, "right", "pack-lengths", "enforce_sorted=False", sorting),
-    Case(m.LengthsTooLong, "right", "pack-lengths", "exceeds the number of steps", steps=0),
+    Case(m.LengthsTooLong, "right", "pack-lengths", "exceeds the number of steps", halved),
     Case(m.ConvolutionsFirst),
     Case(m.BidirectionalLast, "fixed", "bidirectional-readout", "1 of 16 steps"),
     Case(m.BottomOfStack, "fixed", "unused-layer", "lstm.l1 has no effect"),
@@ -152,7 +157,6 @@ CASES = [
         m.EncoderDecoder, "future", call=lambda model, batch: model(batch["x"], batch["y"]), loss=F.mse_loss
     ),
     Case(m.Regressor, "values", "dead-hidden-state", loss=broadcast, steps=150),
-    Case(m.DeadRelu, "values", "dead-hidden-state", loss=lambda out, y: F.mse_loss(out[:, 0], y)),
 ]
 
 
@@ -170,34 +174,39 @@ def train(case):
     return model, data
 
 
+def examined(case, cli, folder):
+    """The verdict and the findings, from Python and then from the command line."""
+    model, data = train(case)
+    report = lstmdoctor.examine(model, data, loss=case.told)
+    yield report.verdict, [vars(finding) for finding in report.findings]
+    torch.save(model.state_dict(), folder / "model.pt")
+    lstmdoctor.save_data(folder / "data.npz", data)
+    flags = ["--model", f"{m.__file__}:{case.model.__name__}", "--format", "json"]
+    flags += ["--loss", case.told] if case.told else []
+    run = cli("gates", folder / "model.pt", folder / "data.npz", *flags)
+    assert run.status == (1 if case.root else 0), run.err or run.out[:2000]
+    (printed,) = json.loads(run.out)["reports"]
+    yield printed["verdict"], printed["findings"]
+
+
 @pytest.mark.filterwarnings("ignore:dropout option adds dropout")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_root_cause_is_found_and_a_sound_model_is_left_in_peace(case, cli, tmp_path):
-    model, data = train(case)
-    report = lstmdoctor.examine(model, data, loss=case.told)
-    torch.save(model.state_dict(), tmp_path / "model.pt")
-    lstmdoctor.save_data(tmp_path / "data.npz", data)
-    flags = ["--model", f"{m.__file__}:{case.model.__name__}", "--format", "json"]
-    run = cli(
-        "gates",
-        tmp_path / "model.pt",
-        tmp_path / "data.npz",
-        *flags,
-        *["--loss", case.told] * bool(case.told),
-    )
-    assert run.status == (1 if case.root else 0), run.err or run.out[:2000]
-    (printed,) = json.loads(run.out)["reports"]
-
-    for verdict, findings in [
-        (report.verdict, map(vars, report.findings)),
-        (printed["verdict"], printed["findings"]),
-    ]:
-        findings = list(findings)
+    for verdict, findings in examined(case, cli, tmp_path):
         roots = [f for f in findings if f["severity"] != "note" and not f["caused_by"]]
         assert {f["rule"] for f in roots} == {case.root} - {None}, findings
         assert verdict == ("sick" if case.root else "healthy")
         assert all(case.says in f["message"] + f["fix"] for f in roots[:1])
         assert case.note in [None, *(f["rule"] for f in findings)]
+
+
+@pytest.mark.parametrize("model", [m.DeadRelu, m.DeadAfterTwoLayers])
+def test_a_dead_final_relu_is_where_the_variation_dies(model, cli, tmp_path):
+    case = Case(model, "values", "dead-hidden-state", loss=lambda out, y: F.mse_loss(out[:, 0], y))
+    for _, findings in examined(case, cli, tmp_path):
+        by_rule = {finding["rule"]: finding for finding in findings}
+        assert by_rule[case.root]["where"] == "fc" and "ReLU" in by_rule[case.root]["message"]
+        assert "unused-layer" not in by_rule
 
 
 def test_a_script_that_trains_and_saves_at_top_level_does_neither(cli, tmp_path, monkeypatch):

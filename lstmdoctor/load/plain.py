@@ -84,7 +84,7 @@ class _Guards(ast.NodeTransformer):
         decorators = [
             d for d in node.decorator_list if not ast.unparse(d).startswith(("torch.jit.", "torch.compile"))
         ]
-        node.decorator_list = []  # not guarded: @torch.no_grad() and @dataclass(...) are part of the definition
+        node.decorator_list = []  # @torch.no_grad() and @dataclass(...) are part of the definition
         self.generic_visit(node)
         node.decorator_list = decorators
         return node

@@ -97,7 +97,7 @@ class Call:
         trimmed = row._replace(x=row.x[:, real], real=row.real[:, real])
         output = main_output(self._run(trimmed, keep_state), self.widths).squeeze()
         if not self.shape:
-            self.shape, self.per_step = (1,), output.ndim > 0 and len(output) == real.sum() > 1
+            self.shape, self.per_step = (1,), output.ndim > 0 and len(output) == int(real.sum()) > 1
         if not self.per_step:
             return output[None]
         output = output.reshape(int(real.sum()), -1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.layers import recurrent_modules
+from lstmdoctor.load.layers import layers_in, recurrent_modules
 from lstmdoctor.load.records import Batch
 
 # By parameter name; the first match decides.
@@ -79,7 +79,7 @@ def forms(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Iterator[Form]:
         bases.append(Form(Tensor.long))
     if not x.is_floating_point() and not embeds:
         bases.append(Form(lambda x: x.to(dtype)))
-        width = next((module.input_size for module in recurrent_modules(model)), 0)
+        width = next((layer.input_size for layer in layers_in(model)), 0)
         if x.ndim == 2 and 0 <= x.min() <= x.max() < width:
             one_hot = Form(
                 lambda x: nn.functional.one_hot(x, width).to(dtype), "token ids are one-hot encoded"
@@ -178,7 +178,7 @@ class Arguments:
         elif role == "state":
             options = self._state_choices(name, given)
         elif role == "forcing":
-            options = [given(lambda b: 1.0, "1 (always teacher forcing)")]
+            return [given(lambda b: 1.0, "1, so that it is no matter of chance"), given(lambda b: 0.0, "0")]
         elif role == "rows":
             options = [Choice(role, lambda b: len(b.x))]
         elif role == "device":
@@ -190,8 +190,7 @@ class Arguments:
         spare = [choice for key in self.spare for choice in extra(key)]
         options = spare + options if role in (None, "targets") else options
         if parameter.default is not parameter.empty:
-            wanted = role == "forcing" or (role in ("lengths", "mask") and self.padded)
-            wanted &= role == "forcing" or parameter.default is None
+            wanted = role in ("lengths", "mask") and self.padded and parameter.default is None
             return [*options, None] if wanted else [None, *options]
         nothing = given(lambda b: None, "None", "")
         if role is None:

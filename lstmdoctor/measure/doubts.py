@@ -36,7 +36,7 @@ def fits_better(call: Call, rival: Call, data: Data) -> bool | None:
 
 
 def with_right_mask(call: Call, sample: Batch) -> Call:
-    """A mask is True at real steps for some people and at padding for others. The right one hides the padding."""
+    """Some masks are True at real steps and some at padding. The right one hides the padding."""
     if "mask" not in call.convention.roles:
         return call
     padding = (~sample.real).reshape(*sample.real.shape, *[1] * (sample.x.ndim - 2))
@@ -76,7 +76,7 @@ def with_honest_teacher(call: Call, sample: Batch, data: Data) -> Call:
         starts.append(lambda b: b.x[:, -1].reshape(len(b.x), -1)[:, :width].reshape(-1, *y.shape[2:]))
     elif not y.is_floating_point():
         unused = np.setdiff1d(np.arange(int(y.max()) + 3), data.y)  # type: ignore[arg-type]
-        starts += [lambda b, token=int(token): token for token in (*unused[:3], *unused[-2:])]  # type: ignore[misc]
+        starts += [lambda b, token=int(token): token for token in (*unused[:3], *unused[-2:])]
 
     def loss(candidate: Call) -> float:
         try:

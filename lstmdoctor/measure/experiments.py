@@ -30,7 +30,7 @@ def with_new_content(batch: Batch, replaced: Tensor) -> Batch:
     """
     x = batch.x.clone()
     for row in replaced.nonzero()[:, 0].tolist():
-        donor = (row + max(len(x) // 2, 1)) % len(x)
+        donor = (row + 1) % len(x)  # no mere reordering, which a mean over the batch would not notice
         steps = batch.x[donor, batch.real[donor]]
         x[row, batch.real[row]] = steps[torch.linspace(0, len(steps) - 1, int(batch.lengths[row])).long()]
     return batch._replace(x=x)

@@ -14,7 +14,7 @@ PACKING = {
 }
 WRONG_DEVICE = re.compile(r"CUDA|cuda|NVIDIA|\bmps\b|MPS|same device")
 FIXES = {
-    r"Expected (\d+), got (\d+)": r"the layer takes \1 features per step and got \2; give the data as in training",
+    r"Expected (\d+), got (\d+)": r"the layer takes \1 features per step and got \2",
     r"Expected hidden\S* size": "the initial state must be (layers × directions, batch, hidden) even with "
     "batch_first=True; pass no state to get zeros, and check that the layer has batch_first=True",
     r"hx and cx should|hx should also be": "the input and the initial state disagree on having a batch axis; "
@@ -33,7 +33,7 @@ FIXES = {
 
 
 class PackingFailed(Unavailable):
-    """Packing refused its lengths. The pack-lengths rule reports it; whatever else needs outputs is skipped."""
+    """Packing refused its lengths. The pack-lengths rule reports it, and the other rules are skipped."""
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__("forward() fails while packing (see pack-lengths)")

@@ -42,6 +42,13 @@ def main_output(returned: Any, widths: frozenset[int] = frozenset()) -> Tensor:
     return found[max(found, key=rank)]
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor | PackedSequence):
+        return [value if isinstance(value, Tensor) else value.data]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
 def arrangement(output: Tensor, rows: int, time_major: bool, twins: bool = False) -> Arrange:
     """How to make outputs like this one batch first. With `twins`, the first two sequences were the same."""
     if output.ndim and len(output) == rows:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Batch
 from lstmdoctor.measure.answers import last_real
 from lstmdoctor.measure.capture import Call, intercept
 from lstmdoctor.measure.experiments import outputs
+from lstmdoctor.measure.outputs import tensors_in
 from lstmdoctor.measure.runner import Runner
 
 _LOUD = 100.0
@@ -38,31 +40,27 @@ class Reach:
 
 def reach(runner: Runner, batch: Batch, calls: list[Call]) -> Iterator[Reach]:
     quiet = _everything_returned(runner, batch, lambda call: call.native())
-    for module, first in {call.module: call for call in reversed(calls)}.items():
 
-        def moves(layer: int, reverse: bool, spare_first: bool = False, module: Any = module) -> bool:
-            def handle(call: Call) -> Any:
-                return (
-                    _disturbed(call, layer, reverse, batch if spare_first else None)
-                    if call.module is module
-                    else call.native()
-                )
+    def moves(module: nn.Module, layer: int, reverse: bool, spared: Batch | None = None) -> bool:
+        def handle(call: Call) -> Any:
+            return _disturbed(call, layer, reverse, spared) if call.module is module else call.native()
 
-            try:
-                loud = _everything_returned(runner, batch, handle)
-            except Exception:
-                return True  # the noise got far enough to upset something
+        try:
+            loud = _everything_returned(runner, batch, handle)
             return not all(
-                a.shape == b.shape and torch.allclose(a, b, 0, 0, True)
-                for a, b in zip(quiet, loud, strict=False)
+                torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(quiet, loud, strict=True)
             )
+        except (InputError, RuntimeError, ValueError):
+            return True  # the noise got far enough to upset something, or to change a shape
 
+    for module in dict.fromkeys(call.module for call in calls):
+        first = next(call for call in calls if call.module is module)
         top, unused, one_step = getattr(module, "num_layers", 1) - 1, [], []
         steps, directions = first.shape[0], _directions(module)
         for layer in range(top, -1, -1):
-            two_way = layer == top and len(directions) == 2 and steps > 1
-            silent = [(layer, reverse) for reverse in directions if not moves(layer, reverse, two_way)]
-            one_step += [part for part in silent if two_way and moves(*part)]
+            spared = batch if layer == top and len(directions) == 2 and steps > 1 else None
+            silent = [(layer, reverse) for reverse in directions if not moves(module, layer, reverse, spared)]
+            one_step += [part for part in silent if spared and moves(module, *part)]
             unused += [part for part in silent if part not in one_step]
             if sum(index == layer for index, _ in unused) < len(directions):
                 break  # every layer below feeds this one
@@ -87,13 +85,6 @@ def _everything_returned(runner: Runner, batch: Batch, handle: Callable[[Call], 
         main = outputs(runner, batch)
     passed_on = {tensor.untyped_storage().data_ptr() for tensor in raw}
     return [main, *(t for t in returned if t.untyped_storage().data_ptr() not in passed_on)]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor | PackedSequence):
-        return [value if isinstance(value, Tensor) else value.data]
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return [tensor for part in parts for tensor in tensors_in(part)]
 
 
 def _disturbed(call: Call, layer: int, reverse: bool, spared: Batch | None) -> Any:

@@ -19,6 +19,7 @@ from lstmdoctor.measure.borrow import Snapshot, seeded
 from lstmdoctor.measure.calling import Call
 from lstmdoctor.measure.conventions import PLAIN, Arguments, Choice, Convention, Form, forms, role_of
 from lstmdoctor.measure.failures import WRONG_DEVICE, PackingFailed, explained, packing_cause
+from lstmdoctor.measure.state import state_like
 
 
 class Runner:
@@ -148,8 +149,14 @@ class Runner:
     def _first(self, conventions: Iterable[Convention], sample: Batch) -> Call:
         errors: list[Exception] = []
         for convention in conventions:
+            # Packing lets many a wrong layout through, so only a time-major model is excused.
+            bad_lengths = bool(errors) and packing_cause(errors[0]) in ("zero", "beyond")
+            if bad_lengths and (convention.form.one_by_one or not convention.form.time_major):
+                continue
             try:
-                return self._try(convention, sample)
+                call = self._try(convention, sample)
+                if not (bad_lengths and doubts.mixes_rows(call, sample)):
+                    return call
             except InputError:
                 raise
             except Exception as error:
@@ -161,7 +168,10 @@ class Runner:
     def _search(self) -> Call:
         sample = self._sample()
         call = self._first(self._conventions(sample), sample)
-        if self._as_given or call.convention.form.one_by_one:
+        if self._as_given:
+            return call
+        self._zero_stale_state(call)
+        if call.convention.form.one_by_one:
             return call
         try:
             call = self._with_right_layout(call, sample)
@@ -169,6 +179,16 @@ class Runner:
             return doubts.with_honest_teacher(call, sample, self.data)
         except Exception as error:
             raise explained(error, self.data.x.shape[1:]) from error
+
+    def _zero_stale_state(self, call: Call) -> None:
+        """What the last training batch left on the model would otherwise colour every measurement."""
+        after = {name: tensors[0].clone() for name, tensors in state_like(self.model).items()}
+        self._start.restore()
+        for name, tensors in state_like(self.model).items():
+            if name in after and not tensors[0].equal(after[name]):
+                for tensor in tensors:
+                    tensor.data = torch.zeros_like(tensor)
+        self._start = call.start = Snapshot(self.model, state_only=True)
 
     def _with_right_layout(self, call: Call, sample: Batch) -> Call:
         """A time-major tagger and one that forgot batch_first are the same code. Only training differs."""

@@ -38,7 +38,7 @@ def slow_paths(calls: list[Call], steps: int) -> Iterator[SlowPath]:
             slowdown = _seconds(x, lambda own=own: [call.native() for call in own]) / _seconds(
                 x, fused, whole
             )
-            yield SlowPath(own[0].name, "loop", len(own), slowdown, kind and kind.__name__)
+            yield SlowPath(own[0].name, "loop", len(own), slowdown, kind.__name__ if kind else None)
         elif len(own) == 1 and x.stride(-1) > 1 < x.shape[-1]:
             yield SlowPath(
                 own[0].name,

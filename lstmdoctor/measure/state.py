@@ -1,28 +1,46 @@
-"""Evidence on whether state that a model keeps between calls is meant to be kept."""
+"""State that a model keeps between calls, and evidence on whether it is meant to."""
 
 import inspect
 import linecache
 import re
+from collections.abc import Callable
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
+from lstmdoctor.load.layers import layers_in
 from lstmdoctor.load.records import Data
-from lstmdoctor.measure.reach import tensors_in
+from lstmdoctor.measure.capture import recording
+from lstmdoctor.measure.outputs import tensors_in
 
 _RESET = re.compile(r"(reset|clear)(?!_param|_weight)\w*|(init|zero)\w*(hidden|state)\w*")
 _WIDEST_BATCH, _ROWS = 256, 200
 
 
-def kept_tensors(model: nn.Module) -> dict[str, list[object]]:
-    """Copies of the tensors that hang on the model and are not parameters, by attribute."""
-    return {
-        f"{path}.{name}".lstrip("."): [tensor.flatten()[:64].tolist() for tensor in tensors_in(value)]
+def state_like(model: nn.Module) -> dict[str, list[Tensor]]:
+    """By attribute, the tensors on the model that are as wide as a recurrent state and are not parameters."""
+    widths = {size for layer in layers_in(model) for size in (layer.hidden_size, layer.output_size)}
+    found = {
+        f"{path}.{name}".lstrip("."): tensors_in(value)
         for path, module in model.named_modules()
-        if not isinstance(module, nn.RNNBase)
         for name, value in {**vars(module), **module._buffers}.items()
-        if name not in ("_parameters", "_buffers")
+        if not name.startswith(("_parameters", "_buffers", "_flat_weights"))
     }
+    return {
+        name: tensors
+        for name, tensors in found.items()
+        if tensors
+        and all(t.ndim > 1 and t.shape[-1] in widths and not isinstance(t, nn.Parameter) for t in tensors)
+    }
+
+
+def attribute_fed(model: nn.Module, run: Callable[[], object]) -> str | None:
+    """The attribute whose tensor `run` gives to a recurrent module as its initial state."""
+    held = {name: tensors[0].clone() for name, tensors in state_like(model).items()}
+    with recording(model) as calls:
+        run()
+    fed = [tensor for call in calls for tensor in tensors_in(call.state)]
+    return next((name for name, kept in held.items() if any(map(kept.equal, fed))), None)
 
 
 def source_of(model: nn.Module) -> str:
@@ -51,7 +69,9 @@ def is_stream(data: Data) -> bool:
     order = np.argsort(places)[: _ROWS + _WIDEST_BATCH]
     places, x = places[order], np.asarray(data.x[order][:, [0, 1 % data.steps, -1]], dtype=float)
     first, second, last = x.reshape(len(x), 3, -1).transpose(1, 0, 2)
-    if data.padded or len(x) < 4 or np.array_equal(first[1:], second[:-1]):  # the last: overlapping windows
+    next_up = np.diff(places) == 1
+    overlapping = next_up.any() and np.array_equal(first[1:][next_up], second[:-1][next_up])
+    if data.padded or overlapping:
         return False
     if (
         data.y is not None

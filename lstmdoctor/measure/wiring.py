@@ -22,7 +22,8 @@ from lstmdoctor.measure.experiments import outputs, with_new_content
 from lstmdoctor.measure.failures import PackingFailed
 from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.operations import Operation, Operations
-from lstmdoctor.measure.reach import Reach, reach, tensors_in
+from lstmdoctor.measure.outputs import tensors_in
+from lstmdoctor.measure.reach import Reach, reach
 from lstmdoctor.measure.slowness import SlowPath, slow_paths
 from lstmdoctor.options import SEED
 
@@ -51,6 +52,7 @@ class Mixing:
 
 @dataclass(frozen=True)
 class Carried:
+    module: str
     attribute: str | None
     shift: Shift
     stream: bool  # the data's rows do follow on from each other
@@ -115,13 +117,16 @@ class Wiring:
 
     @fact
     def reach(self) -> list[Reach]:
-        _ = self.repeatable
-        return list(reach(self.exam.runner, rows_of(self.batch, slice(_FEW)), self.base[1]))[::-1]
+        few = self.repeatable[:_FEW]
+        if not few.isfinite().all() or not self._differ(few, few.roll(1, 0)):
+            raise Unavailable("the outputs do not vary, so nothing shows what they depend on")
+        return list(reach(self.exam.runner, rows_of(self.batch, slice(_FEW)), self.base[1]))
 
     @fact
     def unregistered(self) -> list[tuple[str, int]]:
         """Modules that run but that `parameters()` misses: their class, and how many weights that hides."""
-        known, ran = set(self.model.parameters()), {}
+        known = set(self.model.parameters())
+        ran: dict[nn.Module, None] = {}
         hidden = [
             m
             for m in Snapshot(self.model, state_only=True).modules
@@ -191,21 +196,22 @@ class Wiring:
         runner, batch, (fresh, fresh_calls) = self.exam.runner, self.batch, self.base
         _ = self.repeatable
         unrelated = rows_of(batch, torch.arange(len(batch.x)).roll(1))
-        outputs(runner, batch)
-        kept = state.kept_tensors(self.model)
         outputs(runner, unrelated)
-        changed = [name for name, value in state.kept_tensors(self.model).items() if value != kept.get(name)]
         with recording(self.model) as calls:
             after = outputs(partial(runner, keep_state=True), batch)
         # The state itself shows it even where the layer has forgotten it by the last step.
         starts = [[t for call in made[:1] for t in tensors_in(call.state)] for made in (fresh_calls, calls)]
         if not self._differ(fresh, after) and _same_state(*starts):
             return None
-        attribute = next(
-            (name for name in changed if self._holds(name, starts[1])), next(iter(changed), None)
-        )
+        attribute = state.attribute_fed(self.model, lambda: outputs(partial(runner, keep_state=True), batch))
         reset_by = state.way_to_reset(self.model, attribute) if attribute else None
-        return Carried(attribute, self._shift(fresh, after), state.is_stream(self.exam.data), reset_by)
+        return Carried(
+            calls[0].name if calls else "",
+            attribute,
+            self._shift(fresh, after),
+            state.is_stream(self.exam.data),
+            reset_by,
+        )
 
     @fact
     def squashing(self) -> Operation | None:
@@ -251,16 +257,17 @@ class Wiring:
         return self.exam.options.loss or (named[0] if len(named) == 1 else None)
 
     @fact
-    def packing_error(self) -> PackingFailed | None:
+    def packing_error(self) -> tuple[str, str] | None:
+        """Its cause, and the error with the user's line."""
         try:
             _ = self.exam.main
         except PackingFailed as error:
-            return error
+            return error.cause, error.detail
         return None
 
     @fact
     def unsorted_share(self) -> float:
-        """For a model that takes only sorted batches: the share of rows that are longer than the one before."""
+        """For a model that takes only sorted batches: the share of the changes in length that go up."""
         data = self.exam.data
         if not self.exam.runner.call.convention.sort:
             return 0.0
@@ -306,11 +313,6 @@ class Wiring:
         old, new = (problem.answers(out, batch, np.arange(len(out))).predicted for out in (before, after))
         return Shift(moved, int((old != new).sum()), len(old))
 
-    def _holds(self, attribute: str, like: list[Tensor]) -> bool:
-        path, _, name = attribute.rpartition(".")
-        held = tensors_in(getattr(self.model.get_submodule(path), name))
-        return bool(held and like) and held[0].shape == like[0].shape
-
 
 _LOSSES = {
     "cross-entropy": ("CrossEntropyLoss", "F.cross_entropy(", "functional.cross_entropy("),
@@ -331,7 +333,7 @@ def _same_state(one: list[Tensor], other: list[Tensor]) -> bool:
 
 
 def _computed(initial: Any, model: nn.Module) -> bool:
-    """Whether every part of a state depends on the model's weights."""
+    """Whether a state depends on the model's weights."""
     weights, nodes = set(model.parameters()), [tensor.grad_fn for tensor in tensors_in(initial)]
     seen = set()
     while nodes:

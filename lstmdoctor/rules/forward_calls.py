@@ -6,24 +6,27 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmdoctor.results import Finding
-from lstmdoctor.rules.forward_batches import in_code
+from lstmdoctor.rules.forward_batches import PACK, in_code
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-_PACK = "packed = pack_padded_sequence(x, {}, batch_first=True, enforce_sorted=False)"
 _PACKING = {  # what is wrong, the fix, and the lengths to pack with
     "unsorted": ("the lengths are not sorted, longest first", "Let PyTorch sort them.", "lengths.cpu()"),
-    "device": ("the lengths are not a 1-D integer tensor on the CPU", "Keep them on the CPU.", "lengths.view(-1).cpu()"),
-    "zero": ("a length is zero", "Drop empty sequences, or count them as one step.", "lengths.clamp(min=1).cpu()"),
+    "device": ("the lengths are not a 1-D tensor on the CPU", "Make them one.", "lengths.view(-1).cpu()"),
+    "zero": (
+        "a length is zero",
+        "Drop empty sequences, or give them one step.",
+        "lengths.clamp(min=1).cpu()",
+    ),
     "beyond": (
         "a length exceeds the number of steps",
         "Shorten the lengths along with the input, after any truncation, convolution or pooling.",
         "lengths.clamp(max=x.size(1)).cpu()",
     ),
     "count": ("there is not one length for each row", "Tell it which axis is the batch.", "lengths.cpu()"),
-}  # fmt: skip
+}
 
 
 @Rule(
@@ -32,10 +35,11 @@ _PACKING = {  # what is wrong, the fix, and the lengths to pack with
     summary="pack_padded_sequence is given lengths that it cannot use",
     means="Lengths must be on the CPU, at least 1, at most the number of steps, and sorted unless "
     "enforce_sorted=False. Lengths that are too great pass the packing and fail inside the layer.",
-    measured="The model is run on the data, and a packing error is traced to its cause. A model that demands "
-    "sorted batches is given them, so that the other rules can run.",
+    measured="The model is run on the data, and a packing error is traced to its cause. A model that "
+    "demands sorted batches is given them, so that the other rules can run.",
     fine="enforce_sorted=True is fine when the batches come sorted, as from a collate function.",
-    fix="Pack with lengths.cpu() and enforce_sorted=False, and keep the lengths between 1 and the number of steps.",
+    fix="Pack with lengths.cpu() and enforce_sorted=False, and keep the lengths between 1 and the number of "
+    "steps.",
     depth=1,
     thresholds={
         "unsorted": Threshold(
@@ -45,23 +49,25 @@ _PACKING = {  # what is wrong, the fix, and the lengths to pack with
 )
 def pack_lengths(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if error := exam.wiring.packing_error:
-        problem, fix, lengths = _PACKING[error.cause]
-        line = error.detail.partition("\n")[2].strip()
+        cause, detail = error
+        problem, fix, lengths = _PACKING[cause]
+        line = detail.partition("\n")[2].strip()
         message = f"forward() fails because {problem}" + (f" ({line})" if line else "")
-        evidence = {"cause": error.cause, "error": error.detail}
-        yield Finding("error", "model", message, f"{fix}\n{_PACK.format(lengths)}", evidence, retrain=False)
+        evidence: dict[str, object] = {"cause": cause, "error": detail}
+        yield Finding("error", "model", message, f"{fix}\n{PACK.format(lengths)}", evidence, retrain=False)
     elif (share := exam.wiring.unsorted_share) > limits["unsorted"]:
         problem, fix, lengths = _PACKING["unsorted"]
-        message = f"forward() fails on the data in its given order because {problem}; it was examined on sorted batches"
+        message = f"forward() fails on the data as given, because {problem}; it was examined sorted"
         evidence = {"cause": "unsorted", "rising": share}
-        yield Finding("warning", "model", message, f"{fix}\n{_PACK.format(lengths)}", evidence, retrain=False)
+        yield Finding("warning", "model", message, f"{fix}\n{PACK.format(lengths)}", evidence, retrain=False)
 
 
 @Rule(
     id="ineffective-dropout",
     group="forward",
     summary="dropout= on a single layer does nothing",
-    means="A recurrent module's dropout acts only between its own layers, so with num_layers=1 there is none.",
+    means="A recurrent module's dropout acts only between its own layers, so with num_layers=1 there is "
+    "none.",
     measured="The module has dropout above 0 and one layer.",
     fine="When the model does not overfit, or has other dropout.",
     fix="Apply nn.Dropout to the layer's output.",
@@ -71,7 +77,8 @@ def ineffective_dropout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     for module, name in exam.wiring.modules.items():
         if getattr(module, "dropout", 0) and module.num_layers == 1:
             message = f"dropout={module.dropout:g} does nothing with num_layers=1"
-            fix = f"Apply it to the output.\nself.drop = nn.Dropout({module.dropout:g})\nout = self.drop({in_code(name)}(x)[0])"
+            fix = f"Apply it to the output.\nself.drop = nn.Dropout({module.dropout:g})\n"
+            fix += f"out = self.drop({in_code(name)}(x)[0])"
             yield Finding("note", name or "model", message, fix, {"dropout": module.dropout}, retrain=True)
 
 
@@ -81,8 +88,8 @@ def ineffective_dropout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     summary="The layer is called in a way that misses the fused kernel",
     means="A Python loop pays the cost of a call at every step, where one call on the whole sequence runs a "
     "single kernel. An input whose features are not contiguous can be slow too.",
-    measured="The module is called once for each step, or on strided input. Those calls are timed against one "
-    "call on contiguous input of the same size, so the figure varies with the machine.",
+    measured="The module is called once for each step, or on strided input. Those calls are timed against "
+    "one call on contiguous input of the same size, so the figure varies with the machine.",
     fine="When each step's input depends on the last step's output, as in a decoder or input attention.",
     fix="Call nn.LSTM once on the whole sequence, with contiguous input.",
     depth=74,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
-from lstmdoctor.rules.forward_batches import in_code
+from lstmdoctor.rules.forward_batches import in_code, top_states
 from lstmdoctor.rules.registry import Limits, Rule
 
 if TYPE_CHECKING:
@@ -22,32 +22,30 @@ def _layer(reach: Reach, index: int, reverse: bool) -> str:
 
 def _final_states(reach: Reach) -> str:
     state = "(h_n, _)" if reach.module.mode == "LSTM" else "h_n"
-    features = "torch.cat([h_n[-2], h_n[-1]], dim=1)" if reach.module.bidirectional else "h_n[-1]"
-    return f"_, {state} = {in_code(reach.name)}(x)\nfeatures = {features}"
+    return f"_, {state} = {in_code(reach.name)}(x)\nfeatures = {top_states(reach.module)}"
 
 
 @Rule(
     id="unused-layer",
     group="forward",
     summary="A recurrent layer runs but never reaches the output, or is never trained",
-    means="h_n holds one state for each layer and direction, lowest first. h_n[0] of a stack reads the bottom "
-    "layer, and h_n[-1] of a bidirectional one reads a single direction; the rest gets no gradient. A module "
-    "kept in a plain list does run, but the optimizer and the checkpoint never see it.",
-    measured="Loud noise is added to each layer's results in turn. If nothing that the model returns changes in "
-    "any bit, the layer is unused.",
+    means="h_n holds one state for each layer and direction, lowest first. h_n[0] of a stack reads the "
+    "bottom layer, and h_n[-1] of a bidirectional one reads a single direction; the rest gets no gradient. "
+    "A module kept in a plain list does run, but the optimizer and the checkpoint never see it.",
+    measured="Loud noise is added to each layer's results in turn. If nothing that the model returns "
+    "changes in any bit, the layer is unused.",
     fine="A layer that feeds a further head, a frozen encoder, and a module that this call never runs.",
-    fix="Read h_n[-1], or join h_n[-2] and h_n[-1] if bidirectional. Keep modules in nn.ModuleList. Then retrain.",
+    fix="Read h_n[-1], or join h_n[-2] and h_n[-1] if bidirectional. Keep modules in nn.ModuleList. Then "
+    "retrain.",
     depth=26,
     symptom_of=("batch-mixing", "padded-readout"),
 )
 def unused_layer(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if hidden := exam.wiring.unregistered:
         weights = sum(count for _, count in hidden)
-        names = ", ".join(dict.fromkeys(name for name, _ in hidden))
-        message = (
-            f"{weights:,} weights ({names}) run but are not registered, so they are never trained or saved"
-        )
-        fix = "Keep modules in a ModuleList or ModuleDict, not a plain list or dict.\nself.layers = nn.ModuleList([...])"
+        kinds = ", ".join(dict.fromkeys(name for name, _ in hidden))
+        message = f"{weights:,} weights ({kinds}) run but are not registered, so never trained or saved"
+        fix = "Keep modules in a ModuleList, not a plain list.\nself.layers = nn.ModuleList([...])"
         yield Finding("error", "model", message, fix, {"weights": weights}, retrain=True)
     for reach in exam.wiring.reach:
         if not reach.unused:
@@ -57,7 +55,7 @@ def unused_layer(exam: Exam, limits: Limits) -> Iterator[Finding]:
         verb = "has" if len(names) == 1 else "have"
         message = f"{', '.join(names)} {verb} no effect on the output ({len(names)} of {reach.layers} layers)"
         if share == 1:
-            fix = f"Pass its result on, or remove the module.\nout, _ = {in_code(reach.name)}(x)  # and use out, not x"
+            fix = f"Pass its result on, or remove it.\nout, _ = {in_code(reach.name)}(x)  # then use out"
         else:
             fix = (
                 f"Read the top layer's final state{'s' * reach.module.bidirectional}.\n{_final_states(reach)}"
@@ -69,12 +67,13 @@ def unused_layer(exam: Exam, limits: Limits) -> Iterator[Finding]:
     id="bidirectional-readout",
     group="forward",
     summary="One direction of a bidirectional layer is read after a single step",
-    means="The reverse direction starts at the last step. In out[:, -1] it has seen that step and nothing else, "
-    "so half of the layer does no work. Its summary of the sequence is at position 0, and in h_n.",
-    measured="Loud noise is added to a direction's results everywhere but at the first step that it sees. If the "
-    "output does not change in any bit, only that step is read.",
+    means="The reverse direction starts at the last step. In out[:, -1] it has seen that step and nothing "
+    "else, so half of the layer does no work. Its summary of the sequence is at position 0, and in h_n.",
+    measured="Loud noise is added to a direction's results everywhere but at the first step that it sees. "
+    "If the output does not change in any bit, only that step is read.",
     fine="A tagger that answers at every step; pooling or attention over steps; both final states joined.",
-    fix="Join the final states, torch.cat([h_n[-2], h_n[-1]], dim=1), or drop bidirectional=True. Then retrain.",
+    fix="Join the final states, torch.cat([h_n[-2], h_n[-1]], dim=1), or drop bidirectional=True. Then "
+    "retrain.",
     depth=27,
     symptom_of=("batch-mixing",),
 )
@@ -95,12 +94,14 @@ def bidirectional_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     id="double-softmax",
     group="forward",
     summary="The model returns probabilities to a loss that expects logits",
-    means="CrossEntropyLoss applies a softmax of its own, and BCEWithLogitsLoss a sigmoid. On probabilities the "
-    "loss has a floor well above zero and the gradient is weak, so training is slow and often drops classes.",
-    measured="The outputs are those of a softmax or sigmoid that also runs in training mode. The loss is taken "
-    "from --loss, from a loss module that the model holds, or from the --model file if it names only one.",
-    fine="Log-softmax; a sigmoid with BCELoss; a softmax in eval mode only, or with its log taken for NLLLoss. "
-    "Where the loss is not known, a softmax is only a note.",
+    means="CrossEntropyLoss applies a softmax of its own, and BCEWithLogitsLoss a sigmoid. On probabilities "
+    "the loss has a floor well above zero and the gradient is weak, so training is slow and often drops "
+    "classes.",
+    measured="The outputs are those of a softmax or sigmoid that also runs in training mode. The loss is "
+    "taken from --loss, from a loss module that the model holds, or from the --model file if it names only "
+    "one.",
+    fine="Log-softmax; a sigmoid with BCELoss; a softmax in eval mode only, or with its log taken for "
+    "NLLLoss. Where the loss is not known, a softmax is only a note.",
     fix="Return the logits, and apply the softmax where probabilities are needed. Then retrain.",
     depth=28,
 )

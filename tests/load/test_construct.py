@@ -63,24 +63,49 @@ SHAPES = {
     "usual names": (NET, "Net(3, 12, 2, 4)"),
     "names that say nothing": (net("a, b, c, d", layers("a, b, c", "b, d")), "Net(3, 12, 3, 4)"),
     "wrong defaults": (
-        net("n=1, hidden=50, bidirectional=False", layers("n, hidden, bidirectional=bidirectional", "hidden * (1 + bidirectional), 2")),
+        net(
+            "n=1, hidden=50, bidirectional=False",
+            layers("n, hidden, bidirectional=bidirectional", "hidden * (1 + bidirectional), 2"),
+        ),
         "Net(3, 9, True)",
     ),
-    "arithmetic": (net("n, hidden, tags", layers("n + 1, hidden // 2, bidirectional=True", "hidden, tags + 2")), "Net(2, 16, 5)"),
-    "flattened steps": (net("seq_len, n, hidden", layers("n, hidden", "hidden * seq_len, 1"), "self.fc(self.lstm(x)[0].flatten(1))"), "Net(6, 3, 8)"),
+    "arithmetic": (
+        net("n, hidden, tags", layers("n + 1, hidden // 2, bidirectional=True", "hidden, tags + 2")),
+        "Net(2, 16, 5)",
+    ),
+    "flattened steps": (
+        net(
+            "seq_len, n, hidden",
+            layers("n, hidden", "hidden * seq_len, 1"),
+            "self.fc(self.lstm(x)[0].flatten(1))",
+        ),
+        "Net(6, 3, 8)",
+    ),
     "a list of sizes": (net("sizes=(4, 4)", layers("3, sizes[0]", "sizes[0], sizes[1]")), "Net([7, 2])"),
-    "a config dict": (net("config", layers("config['n'], config.get('width', 5)", "config.get('width', 5), 2")), "Net({'n': 3, 'width': 8})"),
-    "an unused argument": (net("hidden, seq_length, lr", "self.seq_length = seq_length; " + layers("3, hidden", "hidden, 1")), "Net(8, 6, 0.1)"),
+    "a config dict": (
+        net("config", layers("config['n'], config.get('width', 5)", "config.get('width', 5), 2")),
+        "Net({'n': 3, 'width': 8})",
+    ),
+    "an unused argument": (
+        net("hidden, seq_length, lr", "self.seq_length = seq_length; " + layers("3, hidden", "hidden, 1")),
+        "Net(8, 6, 0.1)",
+    ),
     "the kind of cell": (
-        net("rnn_type, hidden", "self.lstm = getattr(nn, rnn_type)(3, hidden, batch_first=True); self.fc = nn.Linear(hidden, 1)"),
+        net(
+            "rnn_type, hidden",
+            "self.lstm = getattr(nn, rnn_type)(3, hidden, batch_first=True); self.fc = nn.Linear(hidden, 1)",
+        ),
         "Net('GRU', 8)",
     ),
     "a mode": (
-        net("head='thin'", layers("3, 5", "5, 2") + "\n        if head == 'wide': self.more = nn.Linear(2, 2)"),
+        net(
+            "head='thin'", layers("3, 5", "5, 2") + "\n        if head == 'wide': self.more = nn.Linear(2, 2)"
+        ),
         "Net('wide')",
     ),
     "parts": (
-        NET.replace("Net", "EncoderRNN") + net("encoder, device", "self.encoder = encoder.to(device)", "self.encoder(x)"),
+        NET.replace("Net", "EncoderRNN")
+        + net("encoder, device", "self.encoder = encoder.to(device)", "self.encoder(x)"),
         "Net(EncoderRNN(3, 7, 2, 4), 'cpu')",
     ),
     "defaults that are not plain": (
@@ -89,11 +114,15 @@ SHAPES = {
     ),
     "a class of settings": (
         "class Config:\n    def __init__(self): self.width, self.step = 4, 2\n"
-        + net("config", "self.step = config.step; " + layers("3, config.width", "config.width, 2"), "self.lstm(x)[0][:, self.step]"),
+        + net(
+            "config",
+            "self.step = config.step; " + layers("3, config.width", "config.width, 2"),
+            "self.lstm(x)[0][:, self.step]",
+        ),
         "Net(Config())",
     ),
     "a factory": (NET.replace("Net", "Inner") + "def Net(width=4): return Inner(3, width, 1, 2)", "Net(10)"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", SHAPES)

@@ -66,23 +66,30 @@ FIXED = {
     "channels first": lambda self, x: self.last(x.permute(0, 2, 1)),
     "a state": lambda self, x, hidden: (self.last(x, hidden), hidden),
     "two states": lambda self, x, h, c: self.last(x, (h, c)),
-    "a dict in and out": lambda self, batch: {"features": batch["signal"].sum(1), "logits": self.last(batch["signal"])},
+    "a dict in and out": lambda self, batch: {
+        "features": batch["signal"].sum(1),
+        "logits": self.last(batch["signal"]),
+    },
     "features first": lambda self, x: (self.lstm(x)[0][:, -1], self.last(x)),
     "a fixed batch size": keeps_state,
-    "another machine's device": lambda self, x: self.last(x.cuda(), (torch.zeros(1, len(x), HIDDEN).to("cuda:1"),) * 2),
+    "another machine's device": lambda self, x: self.last(
+        x.cuda(), (torch.zeros(1, len(x), HIDDEN).to("cuda:1"),) * 2
+    ),
     "one sequence at a time": lambda self, x: self.last(x.view(1, len(x), 3))[0],
     "works in place": lambda self, x: self.last(x.mul_(2) / 2),
-}  # fmt: skip
+}
 RAGGED = {
     "lengths": lambda self, x, text_lengths: self.final(pack_padded_sequence(x, text_lengths, True, False)),
-    "optional lengths": lambda self, x, lens=None: self.final(x if lens is None else pack_padded_sequence(x, lens, True, False)),
+    "optional lengths": lambda self, x, lens=None: self.final(
+        x if lens is None else pack_padded_sequence(x, lens, True, False)
+    ),
     "sorted lengths": lambda self, x, lengths: self.final(pack_padded_sequence(x, lengths, True)),
     "time-major packing": lambda self, x, lengths: self.final(pack_padded_sequence(x, lengths, False, False)),
     "a pair": lambda self, pair: self.final(pack_padded_sequence(*pair, True, False)),
     "a mask": gather,
     "a mask of the padding": lambda self, x, mask: gather(self, x, ~mask),
     "a list": lambda self, xs: self.final(pack_sequence(xs + [], enforce_sorted=False)),  # noqa: RUF005
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("rows", [slice(12), slice(1)], ids=["batch", "one row"])
@@ -99,10 +106,12 @@ def test_the_convention_is_found(name, rows):
         lambda self, x: self.steps(x).transpose(0, 1).reshape(-1, 4),
         lambda self, x: self.steps(x).transpose(0, 1),
         lambda self, x: self.steps(x).transpose(1, 2),
-        lambda self, x, lengths: self.fc(pad_packed_sequence(self.lstm(pack_padded_sequence(x, lengths, True, False))[0], True)[0]),
+        lambda self, x, lengths: self.fc(
+            pad_packed_sequence(self.lstm(pack_padded_sequence(x, lengths, True, False))[0], True)[0]
+        ),
         lambda self, x: self.steps(x.view(1, len(x), 3))[0],
     ],
-)  # fmt: skip
+)
 def test_outputs_at_every_step_come_batch_first(forward):
     model, batch = model_with(forward), PADDED.batch(slice(12))
     torch.testing.assert_close(run(model, PADDED)[batch.real], model.steps(batch.x.float())[batch.real])
@@ -139,6 +148,14 @@ def test_state_does_not_leak_between_calls_unless_asked():
         runner = Runner(model, DATA)
         assert torch.equal(runner(batch), runner(batch))
         assert not torch.equal(runner(batch), runner(batch, keep_state=True))
+
+
+def test_state_left_by_training_is_zeroed_and_handed_back():
+    model = model_with(keeps_state)
+    model(torch.randn(16, STEPS, 3))
+    left = model.hidden[1].clone()
+    torch.testing.assert_close(run(model, DATA), reference(model, DATA))
+    assert model.hidden[1].equal(left) and model.hidden[1].grad_fn is not None
 
 
 def test_a_decoder_never_sees_the_target_it_answers():
