@@ -8,7 +8,7 @@ from lstmdoctor.errors import optional
 from lstmdoctor.load.records import Checkpoint
 from lstmdoctor.measure.exam import Exam
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.order import THRESHOLDS, candidate_slot
+from lstmdoctor.rules.order import THRESHOLDS, candidate_slots
 
 
 def put_in_order(checkpoint: Checkpoint, exam: Exam) -> tuple[Checkpoint, list[str]]:
@@ -18,7 +18,8 @@ def put_in_order(checkpoint: Checkpoint, exam: Exam) -> tuple[Checkpoint, list[s
     cell, listed = weights[0].layer.cell, ", ".join(name or "the model" for name in names)
     if len(cell.slices) == 1 or any(each.layer.cell != cell for each in weights):
         return replace(checkpoint, unknown_order=set() if len(cell.slices) == 1 else set(names)), []
-    slot = candidate_slot(weights, THRESHOLDS["odds"].value)
+    slots = candidate_slots(weights, THRESHOLDS["odds"].value)
+    slot = min(slots) if len(slots) == 1 else None
     letter = cell.letters[cell.slices.index("candidate")]
     common = [
         framework.orders[cell.kind] for framework in FRAMEWORKS.values() if cell.kind in framework.orders
@@ -26,7 +27,7 @@ def put_in_order(checkpoint: Checkpoint, exam: Exam) -> tuple[Checkpoint, list[s
     orders = dict.fromkeys(
         [*sorted(common, key=lambda o: o != "ifog"), *map("".join, permutations(cell.letters))]
     )
-    possible = [order for order in orders if slot is None or order.index(letter) == slot]
+    possible = [order for order in orders if order.index(letter) in slots]
 
     trials = optional(lambda: exam.order_trials(names, [(order, 0.0) for order in possible]).others)
     if trials and trials[0].reading and harm.verdict_on(trials[0].skill) == "yes":

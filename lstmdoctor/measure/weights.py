@@ -11,6 +11,7 @@ from torch import Tensor
 from lstmdoctor.load.layers import Layer
 
 _EDGE_ENTRIES = 20
+_UNITS = 256  # enough to settle the gate order many times over
 
 
 @dataclass(frozen=True)
@@ -74,29 +75,35 @@ class Weights:
         return min(float(whole), float(np.abs(self.singular_values - 1).max()))
 
     @cached_property
-    def cosines(self) -> np.ndarray:
-        """(H, slices, slices): each unit's cosine between its rows of [W_ih, W_hh] in two slices."""
-        rows = self.layer.sliced(torch.cat([self.layer.weight_ih, self.layer.weight_hh], 1).nan_to_num())
-        rows = torch.nn.functional.normalize(rows, dim=2).transpose(0, 1)
-        return (rows @ rows.mT).cpu().numpy() * (1 - np.eye(rows.shape[1]))
+    def _rows(self) -> Tensor:
+        """(slices, units, inputs): the rows of [W_ih, W_hh], scaled to length 1."""
+        parts = (
+            self.layer.sliced(weight)[:, :_UNITS] for weight in (self.layer.weight_ih, self.layer.weight_hh)
+        )
+        return torch.nn.functional.normalize(torch.cat(list(parts), 2).nan_to_num(), dim=2).cpu()
 
     @cached_property
-    def agreement(self) -> np.ndarray:
-        """(slices, slices): a z score for the cosines leaning one way.
+    def slice_scores(self) -> np.ndarray:
+        """For each slice, the largest z score for its units' rows leaning with those of another slice.
 
         Flipping the sign of a unit's c and h flips its candidate row alone and changes nothing else, so the
         candidate cannot lean with the gates, while the gates do lean with each other.
         """
-        return self.cosines.sum(0) / np.sqrt((self.cosines**2).sum(0) + 1e-30)
+        by_unit = self._rows.transpose(0, 1)
+        cosines = (by_unit @ by_unit.mT).numpy() * (1 - np.eye(len(self._rows)))
+        return np.abs(cosines.sum(0) / np.sqrt((cosines**2).sum(0) + 1e-30)).max(1)
 
-    @property
-    def candidate_evidence(self) -> np.ndarray:
-        """For each slot, the log likelihood of its holding the candidate, up to a constant."""
-        return -0.5 * (self.agreement**2).sum(1)
+    @cached_property
+    def row_likeness(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each slice: how alike its units' rows are up to sign, and a z score for their signs agreeing.
 
-    @property
-    def slice_scores(self) -> np.ndarray:
-        return np.abs(self.agreement).max(1)
+        Candidate rows are alike with random signs. A gate's rows, where they are alike, share a sign.
+        """
+        _, units, inputs = self._rows.shape
+        cosines = self._rows @ self._rows.mT
+        cosines.diagonal(dim1=1, dim2=2).zero_()
+        squares = cosines.square().sum((1, 2)).numpy()
+        return squares * inputs / units**2, cosines.sum((1, 2)).numpy() / np.sqrt(2 * squares + 1e-30)
 
 
 @dataclass(frozen=True)

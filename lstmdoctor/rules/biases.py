@@ -9,61 +9,14 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.fills import THRESHOLDS, fills, is_unfilled, quarter_is_filled
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import attribute
 
 if TYPE_CHECKING:
-    from numpy import ndarray
 
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Weights
-
-THRESHOLDS = {
-    "smallest_fill": Threshold(0.3, "Fills of 0.01 or 0.1 on every bias are common and harmless."),
-    "large_sum": Threshold(0.7, "Without the difference, only a slice this large and tight shows a fill."),
-}
-
-
-def fills(weights: Weights, limits: Limits, parts: int | None = None) -> list[float]:
-    """For each slice, or each of `parts` equal parts, the positive value it was filled with, or 0."""
-    assert weights.biases is not None
-    total, gap = (values.reshape(parts or len(values), -1) for values in weights.biases)
-    if not gap.any() or not (total - gap).any() or not (total + gap).any():
-        return (
-            _fills_in_sum(total, limits)
-            if (gap != gap[:, :1]).any() or not gap.any()
-            else _exact(gap, total, limits)
-        )
-    drawn = weights.bound * math.sqrt(2 / 3)  # the std of the difference under the default initialisation
-    others_drawn = gap.std(1).max() > 0.02 * drawn
-    found = []
-    for sums, gaps in zip(total, gap, strict=True):
-        size, mean = abs(float(gaps.mean())), float(sums.mean())
-        if not gaps.any():  # both vectors were filled with one value, which may have been 0
-            filled = others_drawn and mean > limits["smallest_fill"] and mean > 2 * sums.std()
-            found.append(mean if filled else 0.0)
-        else:
-            tight = size > max(2.5 * gaps.std(), 5 * gap.std(1).max() / math.sqrt(len(gaps)))
-            # Weight decay shrinks a fill along with the random draws beside it.
-            shrunk = min(1.0, gap.std(1).max() / (drawn / math.sqrt(2))) if others_drawn else 1.0
-            found.append(
-                size if tight and size > limits["smallest_fill"] * shrunk and mean > 0.3 * size else 0.0
-            )
-    return found
-
-
-def _exact(gap: ndarray, total: ndarray, limits: Limits) -> list[float]:
-    """One vector is zero and the other constant in each slice: a model that has not been trained."""
-    return [float(row[0]) if row[0] > limits["smallest_fill"] else 0.0 for row in total]
-
-
-def _fills_in_sum(total: ndarray, limits: Limits) -> list[float]:
-    means = total.mean(1)
-    large = (means > limits["large_sum"]) & (means > 4 * total.std(1))
-    standing_out = large.all() or (large.any() and abs(means[~large]).max() < means[large].min() / 2.5)
-    return [
-        float(mean) if is_large and standing_out else 0.0 for mean, is_large in zip(means, large, strict=True)
-    ]
 
 
 def gated(exam: Exam) -> Iterator[list[Weights]]:
@@ -81,9 +34,10 @@ def keep_slot(weights: Weights) -> int:
 
 
 def recipe(weights: Weights) -> str:
+    size = weights.layer.hidden_size
     return (
         f"for name, bias in {attribute(weights.layer.module)}.named_parameters():\n"
-        f'    if name.startswith("bias_ih"): bias.data[{weights.layer.hidden_size}:{2 * weights.layer.hidden_size}] = 1.0'
+        f'    if name.startswith("bias_ih"): bias.data[{size}:{2 * size}] = 1.0'
     )
 
 
@@ -111,9 +65,6 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
         for weights in module:
             cell, found = weights.layer.cell, fills(weights, limits)
             filled = {name: value for name, value in zip(cell.slices, found, strict=True) if value}
-            quarters = (
-                fills(weights, limits, 4) if cell.kind == "gru" and weights.layer.hidden_size % 4 == 0 else []
-            )
             if len(filled) == len(cell.slices):
                 problem = (
                     f"every slice was filled with {max(found):.2g}, not just the {cell.keep_gate} gate's"
@@ -125,7 +76,7 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                     f"a bias of {max(found):.2g} was put on the {' and '.join(wrong)} slice {instead} the "
                     f"{cell.keep_gate} gate's"
                 )
-            elif not filled and _second_quarter_filled(weights, quarters, limits):
+            elif not filled and cell.kind == "gru" and quarter_is_filled(weights, limits):
                 problem = (
                     "the bias was filled on the second quarter, as for an LSTM, but a GRU has three slices"
                 )
@@ -133,23 +84,6 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 continue
             fix = f"Fill only the {cell.keep_gate} slice, then retrain:\n{recipe(weights)}"
             yield Finding("warning", weights.layer.name, problem, fix, {"filled": filled}, retrain=True)
-
-
-def _second_quarter_filled(weights: Weights, quarters: list[float], limits: Limits) -> bool:
-    if quarters:
-        return quarters[1] > 0 and sum(map(bool, quarters)) == 1
-    assert weights.biases is not None
-    total, gap = (values.ravel() for values in weights.biases)
-    inside = slice(len(gap) // 4, len(gap) // 2)  # of a length that four does not divide
-    marked = not gap[inside].any() or abs(gap[inside].mean()) > max(
-        2.5 * gap[inside].std(), 2 * weights.bound
-    )
-    return (
-        weights.layer.cell.kind == "gru"
-        and gap.any()
-        and marked
-        and total[inside].mean() > limits["large_sum"]
-    )
 
 
 @Rule(
@@ -171,7 +105,7 @@ def partial_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
         found = {weights: fills(weights, limits) for weights in module}
         filled = {w.layer.suffix: each[keep_slot(w)] for w, each in found.items() if each[keep_slot(w)]}
         for weights, each in found.items():
-            if filled and not any(each) and _clearly_unfilled(weights, min(filled.values())):
+            if filled and not any(each) and is_unfilled(weights, keep_slot(weights), min(filled.values())):
                 gate = weights.layer.cell.keep_gate
                 yield Finding(
                     "warning",
@@ -182,14 +116,6 @@ def partial_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                     {"filled": filled},
                     retrain=True,
                 )
-
-
-def _clearly_unfilled(weights: Weights, fill: float) -> bool:
-    assert weights.biases is not None
-    total, gap = (values[keep_slot(weights)] for values in weights.biases)
-    if gap.any() and (total - gap).any() and (total + gap).any():
-        return abs(gap.mean()) < min(fill / 3, gap.std()) and gap.std() > 0.02 * weights.bound
-    return abs(total.mean()) < fill / 4 and total.std() < fill / 2 and abs(weights.biases[0]).max() > 0
 
 
 @Rule(

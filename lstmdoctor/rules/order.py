@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from lstmdoctor.cells import FRAMEWORKS, Cell
+import numpy as np
+
+from lstmdoctor.cells import FRAMEWORKS, GRU, LSTM, Cell
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.fills import filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
-    from lstmdoctor.measure.orders import Trials
     from lstmdoctor.measure.weights import Weights
 
 THRESHOLDS = {
-    "odds": Threshold(8.0, "The log odds for the candidate lying in another slot than PyTorch's."),
+    "odds": Threshold(
+        2.0, "Log odds against PyTorch's slot for the candidate; working models stay below 0.5."
+    ),
     "saving": Threshold(
         0.3, "The share of the loss that another order must save; small leads come by chance."
     ),
@@ -26,11 +30,22 @@ THRESHOLDS = {
 }
 
 
-def candidate_slot(module: Sequence[Weights], odds: float) -> int | None:
-    """The slot that holds the candidate, where the weights make that clear."""
-    evidence = sum(weights.candidate_evidence for weights in module)
-    best, second = sorted(range(len(module[0].layer.cell.slices)), key=lambda slot: -evidence[slot])[:2]  # type: ignore[index]
-    return best if evidence[best] - max(evidence[second], evidence[2] if best != 2 else -1e9) > odds else None  # type: ignore[index]
+def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
+    """For each slot, the log odds that it holds the candidate, up to a constant.
+
+    The three weights come from a logistic fit on the benchmark's calibration models.
+    """
+    odds = np.zeros(len(module[0].layer.cell.slices))
+    for weights in module:
+        alike, same_sign = weights.row_likeness
+        odds += 1.1 * np.log(alike + 1e-3) - 0.7 * np.arcsinh(same_sign) - 1.4 * weights.slice_scores
+    return odds
+
+
+def candidate_slots(module: Sequence[Weights], least_odds: float) -> set[int]:
+    """The slots that may hold the candidate."""
+    odds = candidate_odds(module)
+    return set(np.flatnonzero(odds >= odds.max() - least_odds).tolist())
 
 
 def _foreign(cell: Cell) -> dict[str, list[str]]:
@@ -68,93 +83,98 @@ def gate_order(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     settled = exam.ordered | exam.unordered
     undecided = None
-    for kind in ("lstm", "gru"):
-        modules = {n: m for n, m in exam.modules.items() if m[0].layer.cell.kind == kind and n not in settled}
-        slots = {n: candidate_slot(m, limits["odds"]) if kind == "lstm" else None for n, m in modules.items()}
-        groups = [list(modules)] + [[name] for name in modules] * (1 < len(modules) <= 3)
+    for cell in (LSTM, GRU):
+        modules = {n: m for n, m in exam.modules.items() if m[0].layer.cell == cell and n not in settled}
+        if not modules:
+            continue
         findings: list[Finding] = []
+        least_odds = limits["odds"]
         try:
-            for group in groups if modules else []:
-                findings = findings or _from_labels(exam, {name: slots[name] for name in group}, limits)
-            vouched = bool(modules) and harm.verdict_on(exam.skill) == "yes"
+            for group in [list(modules)] + [[name] for name in modules] * (1 < len(modules) <= 3):
+                findings = findings or _from_labels(exam, group, limits)
+            # The labels favour no other order, so the weights need far more to accuse.
+            least_odds = np.inf if harm.verdict_on(exam.skill) == "yes" or exam.own else 4 * least_odds
         except Unavailable as reason:
-            vouched, undecided = False, reason
-        if not findings and not vouched:
-            findings = [
-                _from_weights(modules[name], slot) for name, slot in slots.items() if slot not in (None, 2)
-            ]
+            undecided = reason
+        if not findings and cell == LSTM:
+            findings = [f for module in modules.values() for f in _from_weights(module, least_odds)]
         yield from findings
         undecided = None if findings else undecided
     if undecided:
-        raise Unavailable(f"the weights show no foreign order, but ruling one out {_needs(undecided)}")
+        why = "needs labelled data" if str(undecided).startswith("needs") else f"failed: {undecided}"
+        raise Unavailable(f"the weights show no foreign order, but ruling one out {why}")
 
 
-def _needs(reason: Unavailable) -> str:
-    return "needs labelled data" if str(reason).startswith("needs") else f"was not possible: {reason}"
+def _plausible(module: list[Weights], least_odds: float) -> list[str]:
+    """The known orders that the weights allow. They say nothing of a GRU's."""
+    cell = module[0].layer.cell
+    orders = [cell.letters, *_foreign(cell)]
+    if cell != LSTM:
+        return orders
+    odds = candidate_odds(module)
+    best = max(odds[order.index("g")] for order in orders)
+    return [order for order in orders if odds[order.index("g")] >= best - least_odds]
 
 
-def _from_weights(module: list[Weights], slot: int | None) -> Finding:
-    layer = module[0].layer
-    orders = [order for order in _foreign(layer.cell) if order.index("g") == slot]
-    scores = " ".join(f"{score:.1f}" for score in max((w.slice_scores for w in module), key=sum))
-    proof = f"the candidate is in slot {(slot or 0) + 1}, not 3 (slice scores {scores})"
-    return _finding(module, orders, orders[0] if len(orders) == 1 else None, proof, {})
+def _from_weights(module: list[Weights], least_odds: float) -> Iterator[Finding]:
+    orders = _plausible(module, least_odds)
+    # A bias on every slice, the candidate's too, breaks the symmetry that the test rests on.
+    if LSTM.letters in orders or all(filled_slots(module)):
+        return
+    slots = " or ".join(sorted({str(order.index("g") + 1) for order in orders}))
+    scores = " ".join(f"{score:.1f}" for score in max((w.slice_scores for w in module), key=np.ptp))
+    proof = f"the candidate is in slot {slots}, not 3 (slice scores {scores})"
+    if len(orders) > 1 and len(hinted := _by_forget_bias(module, orders)) == 1:
+        proof += f"; the forget bias suggests {' '.join(hinted[0])}"
+    yield _finding(module, orders, proof, {})
 
 
-def _from_labels(exam: Exam, slots: dict[str, int | None], limits: Limits) -> list[Finding]:
-    known = {slot for slot in slots.values() if slot is not None}
-    suspected = bool(known - {2})
-    if exam.skill.gain > 0.98 and not suspected:
+def _by_forget_bias(module: list[Weights], orders: list[str]) -> list[str]:
+    """The orders under which an initial fill of the biases lies on the gate that keeps the state."""
+    cell, filled = module[0].layer.cell, filled_slots(module)
+    keep = cell.letters[cell.slices.index(cell.keep_gate or "")]
+    return [order for order in orders if filled[order.index(keep)]]
+
+
+def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
+    every = [weights for name in names for weights in exam.modules[name]]
+    own_order = every[0].layer.cell.letters
+    favoured = _plausible(every, limits["odds"])
+    if exam.skill.gain > 0.98 and own_order in favoured:
         return []
-    cell = exam.modules[next(iter(slots))][0].layer.cell
-    orders = [order for order in _foreign(cell) if known != {2} or order.index("g") == 2]
-    trials = exam.order_trials(list(slots), [(o, offset) for o in orders for offset in {0.0, _offset(o)}])
-    best = trials.others[0]
-    assert best.reading is not None
-    agrees = suspected and known == {best.reading[0].index("g")}
-    saving, lead = (
-        (limits["saving"] / 3, limits["lead"] / 2) if agrees else (limits["saving"], limits["lead"])
-    )
-    gained = best.skill.gain - trials.as_is.skill.gain
-    if best.loss > (1 - saving) * trials.as_is.loss or best.lead_over(trials.as_is) < lead:
-        return []
-    if harm.verdict_on(best.skill) != "yes" or gained < (0 if agrees else 0.02):
-        return []
-    return [_labelled(exam.modules[name], trials, slots[name]) for name in slots]
-
-
-def _labelled(module: list[Weights], trials: Trials, slot: int | None) -> Finding:
-    best = trials.others[0]
+    orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
+    trials = exam.order_trials(names, [(o, offset) for o in orders for offset in sorted({0.0, _offset(o)})])
+    best, as_is = trials.others[0], trials.as_is
     assert best.reading is not None
     order, offset = best.reading
-    rivals = [t.reading[0] for t in trials.others if t.reading and best.lead_over(t) < 2]
-    orders = list(dict.fromkeys([order, *(o for o in rivals if slot is None or o.index("g") == slot)]))
-    now, then = trials.as_is.skill.measures[0], best.skill.measures[0]
-    proof = f"read that way, {now.metric} goes from {figure(now.value)} to {figure(then.value)}"
-    evidence = {
-        "score": now.value,
-        "score_reordered": then.value,
-        "metric": now.metric,
-        "forget_offset": offset,
-    }
-    evidence["scores"] = {
-        t.reading[0]: t.skill.measures[0].value for t in reversed(trials.others) if t.reading
-    }
-    return _finding(module, orders, order if len(orders) == 1 else None, proof, evidence)
+    agrees = own_order not in favoured and order in favoured
+    saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
+    gained = best.skill.gain - as_is.skill.gain
+    large = best.loss < (1 - saving) * as_is.loss or gained > saving / 2
+    if not large or best.lead_over(as_is) < lead or gained < (0 if agrees else 0.02):
+        return []
+    if harm.verdict_on(best.skill) != "yes":
+        return []
+
+    tied = list(dict.fromkeys(t.reading[0] for t in trials.others if t.reading and best.lead_over(t) < 2))
+    tied = [order] if _by_forget_bias(every, tied) == [order] else tied
+    now, then = as_is.skill.measures[0], best.skill.measures[0]
+    proof = f"read as {' '.join(order)}, {now.metric} goes from {figure(now.value)} to {figure(then.value)}"
+    scores = {t.reading[0]: t.skill.measures[0].value for t in reversed(trials.others) if t.reading}
+    evidence = {"metric": now.metric, "score": now.value, "score_reordered": then.value, "scores": scores}
+    return [_finding(exam.modules[name], tied, proof, evidence | {"forget_offset": offset}) for name in names]
 
 
-def _finding(
-    module: list[Weights], orders: list[str], order: str | None, proof: str, evidence: dict
-) -> Finding:
-    layer = module[0].layer
+def _finding(module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any]) -> Finding:
+    layer, order = module[0].layer, orders[0] if len(orders) == 1 else None
     titles = _foreign(layer.cell)
     names = " or ".join(f"{'/'.join(titles[each])} ({' '.join(each)})" for each in orders)
-    how = "" if order else " --from ORDER"
+    how = " --from ORDER" if order is None else " --data DATA" if evidence else ""
     return Finding(
         "error",
         layer.module or layer.name,
-        f"the gates are in the order of {names or 'no known framework'}: {proof}",
-        f"Reorder them:\nlstmdoctor fix CHECKPOINT --out NEW{' --data DATA' if evidence and order else how}",
+        f"the gates are in the order of {names}: {proof}",
+        f"Reorder them; no retraining is needed:\nlstmdoctor fix CHECKPOINT --out NEW{how}",
         {"orders": orders, "order": order, "forget_offset": _offset(order) if order else 0.0} | evidence,
         retrain=False,
     )

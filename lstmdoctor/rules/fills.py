@@ -1,0 +1,82 @@
+"""Reads from trained biases which of their slices the initialisation filled."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lstmdoctor.rules.registry import Limits, Threshold
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.weights import Weights
+
+THRESHOLDS = {
+    "smallest_fill": Threshold(0.3, "Fills of 0.01 or 0.1 on every bias are common and harmless."),
+    "large_sum": Threshold(0.7, "Without the difference, only a slice this large and tight shows a fill."),
+}
+_DEFAULTS = {name: threshold.value for name, threshold in THRESHOLDS.items()}
+_ROUNDING = 1e-3  # what two vectors that get the same updates drift apart by
+
+
+def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) -> list[float]:
+    """For each slice, or each of `parts` of the rows, the positive value that it was filled with, or 0."""
+    assert weights.biases is not None
+    totals, gaps = (list(v) if parts is None else [v.ravel()[p] for p in parts] for v in weights.biases)
+    if not _difference_tells(weights):
+        return _fills_in_sum(totals, limits)
+    # Weight decay shrinks a fill along with the random draws beside it.
+    spread = max(gap.std() for gap in gaps)
+    drawn = spread > _ROUNDING
+    least = limits["smallest_fill"] * (min(1.0, spread * math.sqrt(3) / weights.bound) if drawn else 1.0)
+    found = []
+    for total, gap in zip(totals, gaps, strict=True):
+        size, mean = abs(float(gap.mean())), float(total.mean())
+        if not gap.any():  # both vectors were filled with one value, which may have been 0
+            filled = drawn and mean > max(2 * limits["smallest_fill"], 2 * total.std())
+            found.append(mean if filled else 0.0)
+        else:
+            tight = size > max(2.5 * gap.std(), 5 * min(spread, weights.bound) / math.sqrt(len(gap)))
+            found.append(size if tight and size > least and mean > 0.3 * size else 0.0)
+    return found
+
+
+def filled_slots(module: list[Weights]) -> list[bool]:
+    found = [fills(weights, _DEFAULTS) for weights in module if weights.biases is not None]
+    return [any(each[slot] for each in found) for slot in range(len(module[0].layer.cell.slices))]
+
+
+def quarter_is_filled(weights: Weights, limits: Limits) -> bool:
+    """Whether the rows n//4:n//2 alone were filled, which is an LSTM's forget slice."""
+    rows = len(weights.layer.weight_hh)
+    starts = [0, rows // 4, rows // 2, 3 * rows // 4, rows]
+    if starts[1] < 3:
+        return False
+    found = fills(weights, limits, [slice(*pair) for pair in pairwise(starts)])
+    return [bool(value) for value in found] == [False, True, False, False]
+
+
+def is_unfilled(weights: Weights, slot: int, fill: float) -> bool:
+    """Whether a slice clearly lacks a fill of this size. Weight decay can wipe out the evidence either way."""
+    assert weights.biases is not None
+    total, gap = (values[slot] for values in weights.biases)
+    if _difference_tells(weights) and gap.std() > _ROUNDING:
+        return bool(abs(gap.mean()) < min(fill / 3, 2 * gap.std()) and gap.std() > 0.02 * weights.bound)
+    return bool(abs(total.mean()) < fill / 4 and total.std() < fill / 2 and weights.recurrent.growth > 0.5)
+
+
+def _difference_tells(weights: Weights) -> bool:
+    """It does not where the vectors are equal, or where one is zero, as in a port from Keras."""
+    assert weights.biases is not None
+    total, gap = weights.biases
+    untrained = gap.std(1).max() < _ROUNDING  # then even a zero vector is the initialisation's own
+    return bool(gap.any() and (untrained or ((total - gap).any() and (total + gap).any())))
+
+
+def _fills_in_sum(totals: list[np.ndarray], limits: Limits) -> list[float]:
+    means, stds = np.array([(total.mean(), total.std()) for total in totals]).T
+    large = (means > limits["large_sum"]) & (means > 4 * stds)
+    standing_out = large.all() or (large.any() and abs(means[~large]).max() < means[large].min() / 2.5)
+    return (means * large * standing_out).tolist()
