@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -66,8 +67,13 @@ def repair(
         changes |= _changes(layer, now, forget_bias, checkpoint)
         result.changes += [line for line in _told(layer, now, forget_bias) if line not in result.changes]
     result.remarks += rewrite(path, out, changes)
-    if data is not None:
+    if data is not None or forget_bias is not None:
         result.after = diagnose(out, data, options)
+        result.remarks += [
+            f"in {finding.where}, {finding.message}; the other slices are left as they were"
+            for finding in result.after.findings
+            if finding.rule == "misplaced-forget-bias"
+        ][:1]
     return result
 
 
@@ -105,7 +111,7 @@ def _detected(diagnosis: Diagnosis, layers: list[Layer], result: Repair) -> dict
         if finding.rule != "gate-order" or module not in modules:
             continue
         if (order := finding.evidence["order"]) is None:
-            choices = " or ".join(f"--from {_flag_for(one)}" for one in finding.evidence["orders"][:4])
+            choices = " or ".join(_choice(one, finding.evidence) for one in finding.evidence["orders"][:4])
             labels = "" if diagnosis.score else ", or give labelled --data"
             raise InputError(
                 f"the evidence does not single out {finding.where}'s gate order; choose {choices}{labels}"
@@ -116,8 +122,10 @@ def _detected(diagnosis: Diagnosis, layers: list[Layer], result: Repair) -> dict
     return sources
 
 
-def _flag_for(order: str) -> str:
-    return next((name for name, framework in FRAMEWORKS.items() if order in framework.orders.values()), order)
+def _choice(order: str, evidence: dict[str, Any]) -> str:
+    name = next((name for name, known in FRAMEWORKS.items() if order in known.orders.values()), order)
+    score = evidence.get("scores", {}).get(order)
+    return f"--from {name}" + ("" if score is None else f" ({evidence['metric']} {score:.3f})")
 
 
 def _stated(source: str, layers: list[Layer], checkpoint: Checkpoint) -> dict[str, Source]:

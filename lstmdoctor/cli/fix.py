@@ -42,7 +42,7 @@ def fix(
     verb = "Replaced" if out.exists() else "Wrote"
     result = repair(checkpoint, out, options, source, forget_bias, data)
     lines = [*result.changes, *(f"Note: {remark}." for remark in result.remarks)]
-    if result.before and result.after:
+    if data and result.before and result.after:
         lines.append(_comparison(result.before.score, result.after.score))
     for line in [*lines, f"{verb} {out}"]:
         print(plain(line))

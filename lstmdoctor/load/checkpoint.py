@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -67,8 +66,9 @@ def interpret(root: Any, path: Path) -> Checkpoint:
 def looks_like_checkpoint(path: Path) -> bool:
     """Whether the file is in a model format. It may still be damaged, or hold no model."""
     try:
-        return sniff.format_of(path) != "pickle"
-    except (InputError, OSError, zipfile.BadZipFile):
+        with _reading(path):
+            return sniff.format_of(path) != "pickle"
+    except InputError:
         return False
 
 

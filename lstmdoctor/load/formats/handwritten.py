@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -162,50 +163,33 @@ def _stacked(family: tuple[_Term, ...], pattern: str, turned: bool) -> _Term:
 def _fused(owner: str, terms: list[_Term]) -> _Found | None:
     """Shapes alone would take in feed-forward and attention layers, so the names must agree."""
     in_cell = bool(_CELL_NAME.search(_words(owner).rstrip(".0123456789").rpartition(".")[2]))
-    upright = [
-        _Term(term.name, term.keys, term.weight.T if turned and term.bare else term.weight, term.bias)
-        for turned in (False, True)
-        for term in terms
-        if term.weight.ndim == 2 and (term.bare or not turned)
-    ]
+    matrices = [term for term in terms if term.weight.ndim == 2]
     by_rows: dict[int, list[_Term]] = defaultdict(list)
-    for term in upright:
+    for term in matrices + [replace(term, weight=term.weight.T) for term in matrices if term.bare]:
         by_rows[len(term.weight)].append(term)
-    consumed = {term.weight.shape[1] for term in terms if term.weight.ndim == 2 and not term.bare}
+    widths_read = {term.weight.shape[1] for term in matrices if not term.bare}  # no layer reads raw gates
     for rows, group in by_rows.items():
         vectors = [term for term in terms if term.weight.shape == (rows,) and term.bare]
         if len(group) > 2:  # such as an embedding with as many rows
-            group = [
-                term
-                for term in group
-                if _RECURRENT_NAME.search(name := _words(term.name)) or _INPUT_NAME.search(name)
-            ]
-        names = [_words(term.name) for term in group]
+            group = [term for term in group if _state_clue(term.name)]
         if len(group) == 2 and group[0].keys != group[1].keys:
-            for cell in (LSTM, GRU) if rows not in consumed else ():
-                fitting = [
-                    n
-                    for n, t in zip(names, group, strict=True)
-                    if t.weight.shape[1] * len(cell.slices) == rows
-                ]
-                if fitting and (in_cell or any(map(_RECURRENT_NAME.search, fitting))):
-                    return _Found(cell, group, vectors, True)
-            if any(
-                re.search(r"h2h|hh|h_to_h", n) and t.weight.shape[1] == rows
-                for n, t in zip(names, group, strict=True)
-            ):
-                return _Found(RNN, group, vectors, True)
-        elif len(group) == 1 and rows % 4 == 0 and rows not in consumed:
-            named = re.search(r"gates|ifgo|ifog|iofg", names[0]) or (
-                in_cell and len(terms) - len(vectors) == 1
-            )
-            if (
-                named
-                and group[0].weight.shape[1] > rows // 4
-                and (rows // 4 in consumed or "lstm" in owner.lower() or in_cell)
-                and "gru" not in owner.lower()
-            ):
+            cell = _cell_of_pair(group, in_cell)
+            if cell is RNN or (cell and rows not in widths_read):
+                return _Found(cell, group, vectors, True)
+        elif len(group) == 1 and rows % 4 == 0 and rows not in widths_read and "gru" not in owner.lower():
+            called_gates = re.search(r"gates|ifgo|ifog|iofg", _words(group[0].name))
+            alone = len(terms) - len(vectors) == 1
+            if (in_cell and (called_gates or alone)) or (called_gates and rows // 4 in widths_read):
                 return _Found(LSTM, group, vectors, True)
+    return None
+
+
+def _cell_of_pair(pair: list[_Term], in_cell: bool) -> Cell | None:
+    for cell, term in product((LSTM, GRU, RNN), pair):
+        if term.weight.shape[1] * len(cell.slices) == len(term.weight):
+            name = _words(term.name)
+            if re.search("h2h|hh|h_to_h", name) or (cell is not RNN and (in_cell or _state_clue(name) > 0)):
+                return cell
     return None
 
 

@@ -78,6 +78,8 @@ class _Reader(Chain):
             return
         elif node.op_type == "Concat" and len(flows) == len(node.input) and all(one.finals for one in flows):
             result = replace(flows[-1], finals=tuple(final for one in flows for final in one.finals))
+        elif node.op_type == "Concat" and all(one.finals or one.stage < 0 for one in flows):
+            result = _Flow(-1)  # states handed back to the caller; refused if a layer reads them
         elif len(flows) == 1:
             result = self._follow(node, flows[0])
         if result is None and node.op_type.lower() not in CELLS:

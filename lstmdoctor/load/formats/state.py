@@ -122,6 +122,7 @@ def find_weights(root: Any, path: Path) -> list[Weights]:
     """Every state dict and pickled module in the file."""
     found, parts = [], 0
     for place, item in walk(root):
+        check_nesting(len(place), path)
         weights = Weights(place)
         if is_module(item):
             _flatten(item, "", weights, (), path)
