@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lstmdoctor.baseline import SCORE_DROP, Baseline, read_baseline
 from lstmdoctor.cli import flags
 from lstmdoctor.cli.output import emit
 from lstmdoctor.errors import InputError
@@ -17,8 +18,6 @@ from lstmdoctor.results import Diagnosis
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-    from lstmdoctor.baseline import Baseline
 
 Paths = Annotated[
     list[Path] | None,
@@ -57,7 +56,6 @@ def check(
     skip_others: SkipOthers = False,
 ) -> None:
     """Check files, folders or globs of checkpoints, as a step in CI."""
-    from lstmdoctor.baseline import read_baseline
     from lstmdoctor.load.config import read_config
 
     settings = read_config(config)
@@ -85,7 +83,7 @@ def check(
     emit(results, format, fail_on or settings.fail_on, _print_text, allow_empty=skip_others)
 
 
-def _update(baseline: "Baseline", results: list[Result]) -> None:
+def _update(baseline: Baseline, results: list[Result]) -> None:
     diagnoses = [result for result in results if isinstance(result, Diagnosis)]
     if diagnoses and all(isinstance(result, Diagnosis) or result.passed_over for result in results):
         baseline.update(diagnoses)
@@ -100,3 +98,6 @@ def _print_text(diagnosis: Diagnosis, console: "Console") -> None:
     print_brief(diagnosis, console)
     if known := dict.fromkeys(f"{f.rule} at {f.where}" for f in diagnosis.findings if f.known):
         console.print(plain(f"  Known from the baseline, so not failing: {', '.join(known)}"), style="dim")
+    for skipped in diagnosis.skipped:  # only what this command adds; `gates` lists them all
+        if skipped.reason.startswith("ignored:") or skipped.rule == SCORE_DROP:
+            console.print(plain(f"  Not checked: {skipped.rule}: {skipped.reason}"), style="dim")

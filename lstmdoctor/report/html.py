@@ -15,6 +15,7 @@ from lstmdoctor.report.plots.canvas import number
 from lstmdoctor.report.plots.registry import Gallery, signature
 from lstmdoctor.report.text import plain
 from lstmdoctor.results import Diagnosis
+from lstmdoctor.rules.engine import all_rules
 
 PAGE = "report.html"
 ITEMS_SHOWN = 12  # of a list in the evidence; the JSON report has them all
@@ -74,6 +75,7 @@ def _page(diagnosis: Diagnosis, gallery: Gallery) -> str:
         diagnosis=diagnosis,
         signature=signature(PAGE),
         families=families(diagnosis.findings),
+        summaries={rule.id: f". {rule.summary}" for rule in all_rules().values()},
         proof_of=lambda finding: proofs[id(finding)],
         others=[picture for picture in gallery.pictures() if picture not in proofs.values()],
         unchecked=unchecked(diagnosis),

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageColor
 
 from lstmdoctor.report.plots import canvas
-from lstmdoctor.report.plots.data import answers_by_class, predicted_values
+from lstmdoctor.report.plots.data import answers_by_class, predicted_changes, predicted_values
 from lstmdoctor.report.plots.gates import closed_against_open
 from lstmdoctor.report.plots.registry import DECLARED, Gallery
 from lstmdoctor.report.plots.sequence import memory_events, one_sequence
@@ -16,7 +16,7 @@ from lstmdoctor.results import Predictions
 from lstmdoctor.rules.engine import all_rules
 from tests.report.diagnoses import diagnosis, finding, measured
 
-PROOFS_ONLY = finding("gate-order"), finding("partial-forget-bias")
+PROOFS_ONLY = [finding(rule) for rule in ("gate-order", "partial-forget-bias", "unscaled-input")]
 
 
 def pixels(png):
@@ -60,6 +60,7 @@ def test_a_model_full_of_nan_or_inf_still_gets_its_pictures(poison):
             spoil({field.name: getattr(value, field.name) for field in fields(value) if field.name != "x"})
 
     broken = measured(*PROOFS_ONLY)
+    broken.exhibits.predictions = Predictions(False, *np.ones((4, 9)))
     spoil(broken.layers[0])
     spoil(broken.exhibits)
     assert {"lstm.l0-sequence.png", "lstm.l0-gates.png"} <= {p.file for p in Gallery(broken).pictures()}
@@ -76,6 +77,7 @@ def test_a_finding_gets_the_picture_of_its_own_layer():
     gallery = Gallery(both)
     assert gallery.proof_of(finding(where="lstm.l1_reverse")).file == "lstm.l1_reverse-saturation.png"
     assert gallery.proof_of(finding(where="lstm")).file == "lstm.l1-saturation.png"
+    assert gallery.proof_of(finding("dead-hidden-state", where="head.0")) is None
     assert gallery.proof_of(finding("batch-mixing")) is None
 
 
@@ -109,7 +111,8 @@ def test_each_token_stands_under_its_own_step():
     model = measured(steps=4, vocabulary=["a", "b"])
     model.exhibits.sequence.inputs = np.array([1, 0, 7, 1])
     figure = drawn(one_sequence, model, model.layers[0])
-    labels = sorted((label.get_position()[0], label.get_text()) for label in figure.axes[0].get_xticklabels())
+    texts = [text for text in figure.axes[0].texts if text.get_horizontalalignment() == "center"]
+    labels = sorted((text.get_position()[0], text.get_text()) for text in texts)
     assert labels == [(1, "b"), (2, "a"), (3, "7"), (4, "b")]
 
 
@@ -122,11 +125,13 @@ def test_answers_are_counted_by_class():
     assert [list(bar.datavalues) for bar in bars] == [[1, 1, 0], [0, 2, 0], [2, 1, 1]]
 
 
-def test_a_forecast_is_drawn_beside_the_last_input():
-    model, series = measured(), np.arange(500.0)
-    model.exhibits.predictions = Predictions(False, series - 0.9, series, np.full(500, 250), series - 1)
-    lines = {line.get_label(): line.get_ydata()[5] for line in drawn(predicted_values, model).axes[0].lines}
-    assert lines == {"targets": 5, "the model": 4.1, "baseline": 250, "last input": 4}
+def test_a_copy_of_the_last_value_lies_level_though_it_tracks_its_targets():
+    model, walk = measured(), np.random.default_rng(0).normal(size=501).cumsum()
+    model.exhibits.predictions = Predictions(False, walk[:-1], walk[1:], np.full(500, walk.mean()), walk[:-1])
+    values, changes = (drawn(draw, model).axes[0].lines[0] for draw in (predicted_values, predicted_changes))
+    assert np.corrcoef(*values.get_data())[0, 1] > 0.95
+    assert np.array_equal(changes.get_xdata(), np.diff(walk)) and not changes.get_ydata().any()
+    assert Gallery(model).proof_of(finding("lagged-copy", where="model")).file == "forecast.png"
 
 
 def test_weights_that_look_in_order_are_not_offered_as_proof_of_disorder():

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -72,7 +73,7 @@ def _style() -> dict[str, Any]:
         "axes.spines.right": False,
         "axes.titlesize": 10.5,
         "axes.titley": 1.0,  # a fixed place, which matplotlib need not work out
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=[BLUE, ORANGE, GREEN, PURPLE, SKY, RED]),
+        "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, PURPLE, SKY, RED]),
         "xtick.color": GREY,
         "ytick.color": GREY,
         "lines.linewidth": 2,

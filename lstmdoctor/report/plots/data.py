@@ -9,7 +9,7 @@ from lstmdoctor.report.plots.registry import Plot
 from lstmdoctor.results import Diagnosis
 
 CLASSES_SHOWN = 14
-VALUES_SHOWN = 120  # few enough that a lag of one step can be seen
+DOTS_SHOWN = 1500
 
 
 @Plot(
@@ -18,14 +18,14 @@ VALUES_SHOWN = 120  # few enough that a lag of one step can be seen
     "Gates respond to inputs of about size 1, inside the pale band. A feature far above it pins the gates "
     "open or closed, by its mean or by its spread. One whose spread is far below it barely moves them.",
     proves=("unscaled-input",),
-    order=40,
+    only_as_proof=True,
 )
 def feature_sizes(diagnosis: Diagnosis) -> Figure | None:
     mean, std = diagnosis.exhibits.feature_mean, diagnosis.exhibits.feature_std
     if mean is None or std is None:
         return None
     figure, (axes,) = canvas.panels("feature", "size (log scale)")
-    canvas.log_scale(axes, "y", np.concatenate([std, np.abs(mean).clip(0.01), [10]]))
+    canvas.log_scale(axes, "y", np.concatenate([std, np.abs(mean).clip(0.01), [0.1, 10]]))
     floor = axes.get_ylim()[0] * 1.1  # a mean of 0 is the aim, and has no place on a log axis
     size = np.clip(40 / np.sqrt(len(std)), 2, 8)
     axes.axhspan(0.1, 3, color=PALE, linewidth=0, label="scaled data")
@@ -74,7 +74,7 @@ def answers_by_class(diagnosis: Diagnosis) -> Figure | None:
         axes.plot(usual, top[kept][usual] + 0.06 * top.max(), "v", color=GREY, label="baseline")
     names = [str(int(name)) for name in classes[kept]]
     axes.set_xticks(x, names, fontsize=10.5 if len(names[-1]) < 4 else 7.5)
-    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("y", integer=True)
     canvas.legend(axes)
     return figure
 
@@ -82,27 +82,44 @@ def answers_by_class(diagnosis: Diagnosis) -> Figure | None:
 @Plot(
     "predictions",
     "Predictions against targets",
-    "A good model stays closer to the targets than the dashed baselines do. A level line is a model that "
-    "ignores its input. One that lies on the last input, a step behind the targets, only repeats it.",
-    proves=("no-skill", "lagged-copy", "unscaled-target"),
+    "One dot is one prediction, and a good model keeps them near the diagonal. Dots along a level line are a "
+    "model that ignores its input, as the baseline does, or that cannot reach its targets.",
+    proves=("no-skill", "unscaled-target"),
     order=10,
 )
 def predicted_values(diagnosis: Diagnosis) -> Figure | None:
     shown = diagnosis.exhibits.predictions
     if shown is None or shown.classes or not shown.targets.size:
         return None
-    total = len(shown.targets)
-    count = min(total, VALUES_SHOWN if shown.last_input is None else VALUES_SHOWN // 2)
-    xlabel = "target, in the data's order" + (f" (the first {count} of {total:,})" if count < total else "")
-    figure, (axes,) = canvas.panels(xlabel, "value", left=1.0)
-    for values, label, colour, dashes, width in (
-        (shown.targets, "targets", INK, "-", 1.2),
-        (shown.predicted, "the model", ORANGE, "-", 2.2),
-        (shown.baseline, "baseline", GREY, "--", 1.2),
-        (shown.last_input, "last input", BLUE, "--", 1.2),
-    ):
-        if values is not None:
-            style = {"label": label, "color": colour, "linestyle": dashes, "linewidth": width}
-            canvas.line(axes, np.arange(count), values[:count], **style)
+    level = float(np.mean(shown.baseline))
+    return _scatter(shown.targets, shown.predicted, "target", "prediction", level, "the baseline")
+
+
+@Plot(
+    "forecast",
+    "Predicted change against true change",
+    "Each dot is one forecast, measured from the last value the model saw. A real forecast follows the "
+    "diagonal. Dots that lie level, like the dashed line, only repeat the last value, however good the "
+    "score looks.",
+    proves=("lagged-copy",),
+    order=15,
+)
+def predicted_changes(diagnosis: Diagnosis) -> Figure | None:
+    shown = diagnosis.exhibits.predictions
+    if shown is None or shown.classes or shown.last_input is None:
+        return None
+    true, predicted = shown.targets - shown.last_input, shown.predicted - shown.last_input
+    return _scatter(true, predicted, "true change", "predicted change", 0, "repeating the last value")
+
+
+def _scatter(x: np.ndarray, y: np.ndarray, xlabel: str, ylabel: str, level: float, trivial: str) -> Figure:
+    figure, (axes,) = canvas.panels(xlabel, ylabel, left=1.05)
+    picked = canvas.block_starts(len(x), DOTS_SHOWN)
+    x, y = canvas.finite(x[picked]), canvas.finite(y[picked])
+    ends = np.fmin.reduce(x), np.fmax.reduce(x)
+    axes.plot(x, y, "o", color=BLUE, alpha=0.6, markersize=4, markeredgewidth=0, label="the model")
+    axes.plot(ends, ends, color=INK, linewidth=1.2, label="perfect")
+    axes.plot(ends, canvas.finite(np.full(2, level)), "--", color=canvas.RED, linewidth=1.5, label=trivial)
+    axes.locator_params("x", integer=False, nbins=5)
     canvas.legend(axes)
     return figure

@@ -54,9 +54,9 @@ def gates_by_step(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
 @LayerPlot(
     "saturation",
     "Time closed against time open",
-    "Each thin column is one unit. A column of a single strong colour is a gate that never moves, and passes "
-    "on almost no gradient. Working models have some of those, but keep pale areas where their gates can "
-    "still respond.",
+    "Each thin column is one unit. Pale is time in which its gate can respond and learn; blue and orange are "
+    "time spent shut or wide open. Working models have plenty of each. Almost no pale area means that the "
+    "gates are saturated.",
     proves=("saturated-gates",),
     order=30,
 )
@@ -86,8 +86,8 @@ def closed_against_open(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | N
 @LayerPlot(
     "state",
     "Size of the state by step",
-    "The root mean square over units and sequences. It should rise at first and then level off. A cell that "
-    "climbs in a straight line never forgets, and a hidden state near 0 passes nothing on.",
+    "The root mean square over units and sequences. Both usually rise at first. A cell still climbing "
+    "after hundreds of steps never forgets, and a hidden state near 0 passes nothing on.",
     proves=("cell-growth",),
     order=20,
 )

@@ -30,7 +30,7 @@ def time_scales(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
     axes.fill_between(edges.repeat(2)[1:-1], counts.repeat(2), color=BLUE, linewidth=0)
     axes.axvline(steps, color=GREY, linestyle="--", linewidth=1.5, label=f"longest sequence ({steps:,})")
     axes.set_ylim(bottom=0)
-    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("y", integer=True)
     canvas.legend(axes)
     return figure
 
@@ -80,6 +80,8 @@ def score_by_context(diagnosis: Diagnosis) -> Figure | None:
     figure, (axes,) = canvas.panels("last steps kept (log scale)", score.metric, height=3.0)
     canvas.line(axes, curve.x, curve.y, label="the model")
     axes.axhline(score.baseline, color=GREY, linestyle="--", linewidth=1.5, label=score.baseline_name)
+    if score.metric != "cross-entropy":
+        axes.plot([1], [1])  # keeps a perfect score in view, so that noise does not look like a trend
     canvas.log_scale(axes, "x", curve.x)
     axes.set_xlim(curve.x.min() / 1.15, curve.x.max() * 1.15)
     axes.set_xticks(np.unique(curve.x)[:: -(1 + len(curve.x) // 8)])

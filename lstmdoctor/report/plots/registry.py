@@ -70,9 +70,10 @@ class Gallery:
     def proof_of(self, finding: Finding) -> Picture | None:
         layers = self._diagnosis.layers
         named = [layer for layer in layers if f"{layer.name}.".startswith(f"{finding.where}.")]
+        named = named or layers[::-1] * (finding.where == "model")  # a bare nn.LSTM has no name of its own
         for plot in self._plots:
             if finding.rule in plot.proves:
-                for layer in (named or layers[::-1]) if isinstance(plot, LayerPlot) else (None,):
+                for layer in named if isinstance(plot, LayerPlot) else (None,):
                     if picture := self._picture(plot, layer):
                         return picture
         return None

@@ -1,5 +1,6 @@
 """One sequence through one layer, unit by unit and step by step."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ from lstmdoctor.report.plots.registry import LayerPlot
 from lstmdoctor.results import Diagnosis, LayerSummary, SequenceView
 
 JUMP = 0.2  # a spike or a dip is this far from the unit's own median
-HOLD_LEVEL, HOLD_STEPS = 0.9, 5
+WIDE_OPEN, HOLD_STEPS = 0.9, 5
 MARKED_SHARE = 0.1  # a step gets a mark where this share of the units, beyond the usual, write at once
-TOKENS_SHOWN = 36
+WORDS_SHOWN, CHARACTERS_SHOWN = 50, 72
 # In pixels, so that each strip is copied into the picture without resampling
 STRIP_WIDTH, STRIP_HEIGHT, GAP, KEY_WIDTH = 690, 96, 12, 12
 LEFT = 1.15  # inches
@@ -36,10 +37,9 @@ def memory_events(layer: LayerSummary, traces: dict[str, np.ndarray]) -> tuple[n
     keep = traces[str(CELLS[layer.cell].keep_gate)]
     write = traces["input"] if "input" in traces else 1 - keep  # a GRU's one gate does both
     typical = slice(None, None, 1 + len(keep) // 1000)
-    writes = (write > np.median(write[typical], axis=0) + JUMP) & (
-        keep < np.median(keep[typical], axis=0) - JUMP
-    )
-    holds, high = np.zeros_like(writes), keep > HOLD_LEVEL
+    spikes = write > np.minimum(np.median(write[typical], axis=0) + JUMP, WIDE_OPEN)
+    writes = spikes & (keep < np.median(keep[typical], axis=0) - JUMP)
+    holds, high = np.zeros_like(writes), keep > WIDE_OPEN
     if (count := len(keep) - HOLD_STEPS + 1) > 0:
         starts = np.logical_and.reduce([high[offset : offset + count] for offset in range(HOLD_STEPS)])
         for offset in range(HOLD_STEPS):
@@ -61,6 +61,11 @@ def one_sequence(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
     if view is None or layer.name not in view.traces:
         return None
     traces, cell = view.traces[layer.name], CELLS[layer.cell]
+    total = len(traces["hidden"])
+    spelled = bool(view.vocabulary and np.median(list(map(len, view.vocabulary))) <= 1)
+    if spelled and view.inputs.shape == (total,):  # every other letter of a text would be no use
+        view = replace(view, inputs=view.inputs[:CHARACTERS_SHOWN])
+        traces = {name: values[:CHARACTERS_SHOWN] for name, values in traces.items()}
     steps = len(traces["hidden"])
     order = np.argsort(-traces[cell.keep_gate].mean(axis=0)) if cell.keep_gate else None
     strips = [_input_strip(view)] if view.inputs.ndim > 1 else []
@@ -76,21 +81,22 @@ def one_sequence(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
             reach = float(f"{np.percentile(np.abs(np.nan_to_num(values)), 99):.1g}") or 1
             strips.append(_strip(f"{name}\nstate", values, "RdBu_r", -reach, reach))
 
-    tokens = _tokens(view, activity) if view.inputs.ndim == 1 else {}
-    below = 0.075 * max(map(len, tokens.values()), default=0)  # inches, for tokens on their side
+    limit = CHARACTERS_SHOWN if spelled else WORDS_SHOWN
+    tokens = _tokens(view, activity, limit) if view.inputs.shape == (steps,) else {}
+    below = 0.07 * max(map(len, tokens.values()), default=0)  # inches, for tokens on their side
     pixels = len(strips) * (STRIP_HEIGHT + GAP)
     xlabel = f"{'token' if tokens else 'step'} of sequence {view.index:,}"
     if steps > STRIP_WIDTH:
         xlabel += f" ({steps:,} steps, averaged to fit)"
-    elif 0 < len(tokens) < steps:
-        xlabel += f" ({len(tokens)} of {steps} labelled)"
+    elif 0 < len(tokens) < total:
+        xlabel += f" ({'the first ' * spelled}{len(tokens)} of {total:,})"
+    units = f"units ({f'{STRIP_HEIGHT} of ' * (layer.hidden_size > STRIP_HEIGHT)}{layer.hidden_size:,})"
     height = canvas.TOP + canvas.BOTTOM + below + pixels / canvas.DPI
-    figure, (axes,) = canvas.panels(xlabel, f"units ({layer.hidden_size:,})", height=height, left=LEFT)
+    figure, (axes,) = canvas.panels(xlabel, units, height=height, left=LEFT)
     _place(figure, axes, strips, round((canvas.CAPTION + canvas.BOTTOM + below) * canvas.DPI))
     axes.set_xlim(0.5, steps + 0.5)
     if tokens:
-        upright = max(map(len, tokens.values())) * len(tokens) <= TOKENS_SHOWN
-        axes.set_xticks(list(tokens), list(tokens.values()), rotation=0 if upright else 90, fontsize=8.5)
+        _label_steps(axes, tokens, steps)
     if cell.keep_gate:
         bar = np.median(activity) + MARKED_SHARE
         marked = [step for step in _busiest(activity, 40) if activity[step] >= bar]
@@ -104,8 +110,10 @@ def one_sequence(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
 
 def _fit(values: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
     """From (T, H) to (rows, columns), with no more of either than a strip has pixels."""
-    values = canvas.shrink(values, STRIP_WIDTH)
-    return canvas.finite(canvas.shrink(values if order is None else values[:, order], STRIP_HEIGHT, axis=1)).T
+    rows = canvas.block_starts(
+        values.shape[1], STRIP_HEIGHT
+    )  # picked, as states of opposite sign would cancel
+    return canvas.finite(canvas.shrink(values[:, rows if order is None else order[rows]], STRIP_WIDTH)).T
 
 
 def _strip(label: str, values: np.ndarray, colour_map: str, low: float, high: float) -> Strip:
@@ -166,13 +174,23 @@ def _busiest(activity: np.ndarray, limit: int) -> list[int]:
     ]
 
 
-def _tokens(view: SequenceView, activity: np.ndarray) -> dict[int, str]:
+def _tokens(view: SequenceView, activity: np.ndarray, limit: int) -> dict[int, str]:
     """Labels by step. Where not all fit, those at which most units write, as far as they keep clear."""
     words, labels = view.vocabulary or [], dict[int, str]()
-    clearance = len(activity) / (TOKENS_SHOWN + 1)
+    clearance = len(activity) / limit
     for step in sorted(_busiest(activity, 200), key=lambda step: -activity[step]):
         if all(abs(step + 1 - other) >= clearance for other in labels):
             token = int(view.inputs[step])
             word = words[token] if 0 <= token < len(words) else str(token)
             labels[step + 1] = canvas.short(word.replace(" ", "␣"), 14)
     return labels
+
+
+def _label_steps(axes: Axes, tokens: dict[int, str], steps: int) -> None:
+    """As plain text, which costs a third of what ticks do."""
+    room = 72 / canvas.DPI * STRIP_WIDTH / steps * np.diff(sorted(tokens)).min(initial=steps)  # in points
+    size = min(9.5, max(6.5, room))
+    axes.set_xticks([])
+    for step, token in tokens.items():
+        turn = 0 if len(token) == 1 or 0.65 * size * max(map(len, tokens.values())) < room else 90
+        axes.text(step, axes.get_ylim()[0] + 5, token, size=size, rotation=turn, ha="center", va="top")

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from lstmdoctor.cells import CELLS
+from lstmdoctor.cells import CELLS, FRAMEWORKS
 from lstmdoctor.report.plots import canvas
 from lstmdoctor.report.plots.canvas import GREY, INK, SLICE_COLOURS
 from lstmdoctor.report.plots.registry import LayerPlot, Plot
@@ -54,7 +54,36 @@ def keep_bias_by_layer(diagnosis: Diagnosis) -> Figure | None:
     figure, (axes,) = canvas.panels("mean bias", "", height=1.9 + 0.25 * len(means), left=1.9)
     axes.barh(range(len(means)), canvas.finite(np.array(list(means.values()))), height=0.6)
     axes.set_yticks(range(len(means)), [canvas.short(name, 19) for name in means])
-    axes.xaxis.get_major_locator().set_params(integer=False)
+    axes.locator_params("x", integer=False)
+    axes.invert_yaxis()
+    return figure
+
+
+@Plot(
+    "orders",
+    "Score under each gate order",
+    "The same weights, scored with their slices read in each framework's order. They only work in the order "
+    "they were trained in, so the best bar shows where they came from. For cross-entropy shorter is better.",
+    proves=("gate-order",),
+    only_as_proof=True,
+)
+def score_by_order(diagnosis: Diagnosis) -> Figure | None:
+    tested = (f.evidence for f in diagnosis.findings if f.rule == "gate-order" and f.evidence.get("scores"))
+    if (evidence := next(tested, None)) is None:
+        return None
+    users = {order: each.title for each in reversed(FRAMEWORKS.values()) for order in each.orders.values()}
+    labels = [f"{users.get(order, '')} ({' '.join(order)})" for order in evidence["scores"]]
+    scores = canvas.finite(np.array([evidence["score"], *evidence["scores"].values()]))
+    colours = [
+        canvas.RED,
+        *(canvas.BLUE if order in evidence["orders"] else GREY for order in evidence["scores"]),
+    ]
+    figure, (axes,) = canvas.panels(evidence["metric"], "", height=1.5 + 0.33 * len(scores), left=2.0)
+    bars = axes.barh(range(len(scores)), scores.clip(-1), height=0.65, color=colours)  # R² has no floor
+    axes.bar_label(bars, [canvas.number(round(score, 2)) for score in scores], padding=4)
+    axes.set_yticks(range(len(scores)), ["as read now", *labels], color=INK)
+    axes.locator_params("x", integer=False)
+    axes.margins(x=0.16)
     axes.invert_yaxis()
     return figure
 
