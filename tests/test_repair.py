@@ -100,7 +100,7 @@ def test_tf1s_run_time_one_goes_into_the_bias(fix):
 
 def test_the_forget_bias_is_set_everywhere_and_nothing_else_changes(fix):
     state = Net(num_layers=2, bidirectional=True).state_dict()
-    repaired = fix(state, "--forget-bias", "1.5").content
+    repaired = fix(state, "--forget-bias", "1.5", "--from", "pytorch").content
     for name in state:
         if "bias_ih" in name:
             other = name.replace("_ih", "_hh")
