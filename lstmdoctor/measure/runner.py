@@ -18,6 +18,7 @@ from lstmdoctor.measure import doubts
 from lstmdoctor.measure.borrow import Snapshot, seeded
 from lstmdoctor.measure.calling import Call
 from lstmdoctor.measure.conventions import PLAIN, Arguments, Choice, Convention, Form, forms, role_of
+from lstmdoctor.measure.experiments import spread_rows
 from lstmdoctor.measure.failures import WRONG_DEVICE, PackingFailed, explained, packing_cause
 from lstmdoctor.measure.state import state_like
 
@@ -119,8 +120,10 @@ class Runner:
         longest = int(self.data.lengths.argmax())
         spans = (self.data.steps, self.data.lengths[longest])
         count = next(n for n in itertools.count(5, 2) if n not in sizes and all(span % n for span in spans))
-        others = np.linspace(0, len(self.data) - 1, count - 3).astype(int)
-        return self.data.batch(np.array([longest, longest, self.data.lengths.argmin(), *others]))
+        others = np.resize(spread_rows(self.data, count), count - 2)
+        if self.data.padded:
+            others[-1] = self.data.lengths.argmin()
+        return self.data.batch(np.array([longest, longest, *others]))
 
     def _conventions(self, sample: Batch) -> Iterator[Convention]:
         arguments = Arguments(self.model, sample, self.data.padded)
