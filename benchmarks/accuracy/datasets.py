@@ -1,0 +1,134 @@
+"""The datasets, and which are for calibration. The split was fixed before any diagnosis was run."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.accuracy import sources
+
+Examples = tuple[list[np.ndarray], Any]  # sequences, and their targets
+
+
+@dataclass(frozen=True)
+class Dataset:
+    split: str
+    task: str  # class, regression, forecast, next-token, tagging
+    load: Callable[[], Any]  # examples; for a forecast, a (T, D) series whose first column is the target
+    tokens: bool = False
+    ragged: bool = False
+    stride: int = 1  # of a forecast's windows
+    settings: dict[str, Any] = field(default_factory=dict)  # what a competent person would train it with
+
+
+def plaid() -> Examples:
+    currents, appliances = sources.archive_set("sktime", "PLAID")
+    return [
+        np.arcsinh(current[: len(current) // 30 * 30].reshape(-1, 10, 3)[:, 0]) for current in currents
+    ], appliances
+
+
+def motions() -> Examples:
+    recordings, activities = sources.archive_set("aeon", "BasicMotions")
+    return [part for recording in recordings for part in np.split(recording, 5)], activities.repeat(5)
+
+
+def encode(texts: Sequence[Sequence[str]], size: int = 400) -> list[np.ndarray]:
+    """0 is kept for padding, and 1 for rare tokens."""
+    common = Counter(token for text in texts for token in text).most_common(size)
+    ids = {token: rank + 2 for rank, (token, _) in enumerate(common)}
+    return [np.array([ids.get(token, 1) for token in text]) for text in texts]
+
+
+def next_character(texts: Sequence[str]) -> Examples:
+    encoded = encode(texts, 60)
+    return [ids[:-1] for ids in encoded], [ids[1:] for ids in encoded]
+
+
+def words() -> Examples:
+    return next_character(
+        [f"^{word}$" for line in sources.prose("aeon")[::8] for word in line if 3 < len(word) < 15]
+    )
+
+
+def code() -> Examples:
+    return next_character([line[:25] for line in sources.source_lines("sktime", "forecasting")[::4]])
+
+
+def word_starts(package: str) -> Examples:
+    """Where each word begins, in text without its spaces."""
+    lines = [line for line in sources.prose(package)[::3] if len("".join(line)) >= 20]
+    starts = [np.array([int(i == 0) for word in line for i in range(len(word))][:20]) for line in lines]
+    return encode(["".join(line)[:20] for line in lines]), starts
+
+
+def topics(package: str, folders: Sequence[str]) -> Examples:
+    """Which part of a package a line of its documentation comes from."""
+    lines = [
+        (line[:16], i) for i, folder in enumerate(folders) for line in sources.prose(package, folder)[:900]
+    ]
+    return encode([line for line, _ in lines]), [topic for _, topic in lines]
+
+
+def recall() -> Examples:
+    """The class is the first token, and 39 distractors follow it."""
+    random = np.random.default_rng(0)
+    x = random.integers(5, 12, (3000, 40))
+    x[:, 0] = random.integers(1, 5, 3000)
+    return list(x), x[:, 0] - 1
+
+
+def delayed_value() -> Examples:
+    """The target is a marked value among the first five of 50."""
+    random = np.random.default_rng(1)
+    values, marked = random.normal(size=(3000, 50)), random.integers(0, 5, 3000)
+    return list(np.stack([values, np.eye(50)[marked]], -1)), values[np.arange(3000), marked]
+
+
+def count(seed: int, longest: int, compare: bool) -> Examples:
+    """How many more ones there are than twos, or whether there are more."""
+    random = np.random.default_rng(seed)
+    x = [random.integers(1, 5, length) for length in random.integers(6, longest, 3000)]
+    excess = np.array([(row == 1).sum() - (row == 2).sum() for row in x])
+    return x, (excess > 0).astype(int) if compare else excess.astype(float)
+
+
+def forecast(split: str, package: str, name: str, columns: tuple[int, ...], stride: int) -> Dataset:
+    return Dataset(split, "forecast", partial(sources.series, package, name, columns), stride=stride)
+
+
+CALIBRATION, REPORT = SPLITS = ("calibration", "report")
+LONG_MEMORY = {"chrono": True, "rate": 0.01, "steps": 400}
+BLEEDING = "KDD-TSAD_135/135_UCR_Anomaly_InternalBleeding16_TEST.csv"
+AEON_TOPICS = partial(topics, "aeon", ("classification", "clustering", "distances", "transformations"))
+SKTIME_TOPICS = partial(topics, "sktime", ("forecasting", "classification"))
+
+DATASETS = {
+    "vowels": Dataset(
+        CALIBRATION, "class", partial(sources.archive_set, "aeon", "JapaneseVowels"), ragged=True
+    ),
+    "italy": Dataset(CALIBRATION, "class", partial(sources.archive_set, "aeon", "ItalyPowerDemand")),
+    "pressure": forecast(CALIBRATION, "aeon", BLEEDING, (1,), stride=5),
+    "words": Dataset(CALIBRATION, "next-token", words, tokens=True, ragged=True),
+    "aeon-spaces": Dataset(CALIBRATION, "tagging", partial(word_starts, "aeon"), tokens=True),
+    "aeon-topics": Dataset(CALIBRATION, "class", AEON_TOPICS, tokens=True, ragged=True),
+    "recall": Dataset(CALIBRATION, "class", recall, tokens=True, settings=LONG_MEMORY),
+    "tally": Dataset(CALIBRATION, "regression", partial(count, 2, 25, False), tokens=True, ragged=True),
+    "plaid": Dataset(REPORT, "class", plaid, ragged=True, settings={"rate": 0.01, "steps": 400}),
+    "motions": Dataset(REPORT, "class", motions),
+    "gait": forecast(REPORT, "aeon", "Daphnet_S06R02E0/S06R02E0.csv", (8, 7, 9, 2, 5), stride=1),
+    "ecg": forecast(REPORT, "sktime", "mitdb/mitdb.csv", (0,), stride=2),
+    "code": Dataset(REPORT, "next-token", code, tokens=True, ragged=True),
+    "sktime-spaces": Dataset(REPORT, "tagging", partial(word_starts, "sktime"), tokens=True),
+    "sktime-topics": Dataset(REPORT, "class", SKTIME_TOPICS, tokens=True, ragged=True),
+    "delayed-value": Dataset(REPORT, "regression", delayed_value, settings=LONG_MEMORY),
+    "majority": Dataset(REPORT, "class", partial(count, 3, 33, True), tokens=True, ragged=True),
+}
+
+
+@cache
+def examples(name: str) -> Any:
+    return DATASETS[name].load()
