@@ -9,17 +9,20 @@ import numpy as np
 
 from lstmdoctor.errors import InputError, NoRecurrentLayer
 from lstmdoctor.load.discover import find_checkpoints
+from lstmdoctor.load.logs.columns import NoLoss
 from lstmdoctor.load.logs.formats import rows_in
 from lstmdoctor.load.logs.reader import find_log, is_log, read_log
 from lstmdoctor.load.logs.records import Log
-from lstmdoctor.load.logs.timeline import NoLoss, log_of
+from lstmdoctor.load.logs.timeline import log_of
 from lstmdoctor.measure.curves import Run
 from lstmdoctor.options import Options
 from lstmdoctor.results import Curve, Diagnosis, Finding, Skipped, Verdict
 from lstmdoctor.rules.engine import arrange, judge, validate
 from lstmdoctor.rules.loss import learned
 from lstmdoctor.rules.symptoms import symptom_of
+from lstmdoctor.rules.verdict import NO_FAULT
 from lstmdoctor.rules.watched import SWOLLEN, under_other_rules
+from lstmdoctor.rules.wording import figure, number
 from lstmdoctor.snapshots import Snapshot, examine_all
 
 MOST_POINTS = 1000  # of a curve in the report
@@ -34,7 +37,7 @@ SET_IN_DURING_TRAINING = {
 
 
 def diagnose_run(path: Path, data: Any | None, options: Options, curves: Sequence[str] = ()) -> Diagnosis:
-    """`path` is a log, a run's folder, or a checkpoint that holds its losses. `curves` names the loss columns."""
+    """`path` is a log, a run's folder, or a checkpoint with its losses. `curves` names the loss columns."""
     validate(options)
     log, snapshots = _gather(path, data, options, curves)
     model = snapshots[-1].diagnosis if snapshots else None
@@ -130,7 +133,7 @@ def _joined(findings: list[Finding], run: Run, options: Options) -> list[Finding
 
 
 def _onset(findings: list[Finding], snapshots: list[Snapshot]) -> float | None:
-    """When the root cause set in: by the log, or else by the first of the checkpoints that all show it."""
+    """When the root cause set in: by the log, or else by the checkpoints."""
     if not findings or findings[0].severity == "note":
         return None
     root = findings[0].rule
@@ -146,7 +149,7 @@ def _onset(findings: list[Finding], snapshots: list[Snapshot]) -> float | None:
 def _go_back_to(
     findings: list[Finding], onset: float | None, snapshots: list[Snapshot], run: Run
 ) -> int | None:
-    """The best checkpoint from before things went wrong: by validation loss, else by score, else the latest."""
+    """The best checkpoint from before the fault: by validation loss, else by score, else the latest."""
     if onset is None and not (findings and findings[0].rule == "overfitting"):
         return None
     held = run.shapes.get("validation")
@@ -179,9 +182,9 @@ def _verdict(
         if name in run.breaks:
             told.append(f"{title} not finite from {run.log.label(run.breaks[name])}")
         elif shape := run.shapes.get(name):
-            told.append(f"{title} {shape.start:.3g} → {shape.end:.3g}")
+            told.append(f"{title} {number(shape.start)} → {number(shape.end)}")
     if run.model and (score := run.model.score):
-        told.append(f"{score.metric} {score.value:.2f} at the last checkpoint")
+        told.append(f"{score.metric} {figure(score.value)} at the last checkpoint")
     summary = ", ".join(told) or "no loss was logged"
 
     if any(finding.severity != "note" for finding in findings):
@@ -195,7 +198,7 @@ def _verdict(
         healthy = learned(run) and not in_doubt and (run.weight_growth or 0) < SWOLLEN.value
     if healthy:
         return "healthy", f"Healthy: {summary}"
-    return "inconclusive", f"No fault found in what was checked: {summary}"
+    return "inconclusive", f"Inconclusive: {NO_FAULT}. {summary[0].upper()}{summary[1:]}"
 
 
 def _description(run: Run, checkpoints: int) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lstmdoctor.api import Report
 from lstmdoctor.errors import InputError
 from lstmdoctor.history import diagnose_run
 from lstmdoctor.load.logs.names import role_of
@@ -20,10 +21,10 @@ from lstmdoctor.load.logs.records import WATCH_FILE
 from lstmdoctor.load.logs.writer import Writer
 from lstmdoctor.measure.glimpse import Glimpse
 from lstmdoctor.options import Options
-from lstmdoctor.results import Diagnosis
 
 FIRST_STEPS = 3  # are all sampled, so that a fault in the loop shows at once
 GATES_EVERY = 8  # samples; replaying the gates costs about as much as a small model's whole step
+JOLT = 0.25  # the gates are also replayed after an update of this share of the weights' size
 
 logger = logging.getLogger("lstmdoctor")
 
@@ -68,7 +69,7 @@ class Watch:
         optimized = self._optimized()
         if not optimized:
             raise InputError("the optimizer has no parameter that requires a gradient")
-        # Whatever goes wrong above the first recurrent layer reaches its gradient, so one tensor tells for all.
+        # Whatever goes wrong above the first recurrent layer reaches its gradient, so it tells for all.
         self._sentinel = next(
             (w for w in self._weights.values() if id(w) in optimized), next(iter(optimized.values()))
         )
@@ -103,7 +104,7 @@ class Watch:
         self.close()
 
     def log(self, **values: SupportsFloat | None) -> None:
-        """Records numbers, such as `loss=`, `val_loss=`, `val_accuracy=` and `epoch=`, at the current step."""
+        """Records numbers, such as `loss=`, `val_loss=`, `val_accuracy=` and `epoch=`, at this step."""
         row: dict[str, Any] = {"step": self.step}
         for name, value in values.items():
             if value is not None:
@@ -113,10 +114,10 @@ class Watch:
                     self._loss_broke()
         self._append(row)
 
-    def report(self, **options: Any) -> Diagnosis:
+    def report(self, **options: Any) -> Report:
         """What `lstmdoctor history` says about the log so far."""
         self._log.flush()
-        return diagnose_run(self.path, None, Options(**options))
+        return Report(**vars(diagnose_run(self.path, None, Options.of(options))))
 
     def close(self) -> None:
         for hook in (*self._hooks, *self._sample_hooks):
@@ -222,7 +223,7 @@ class Watch:
         if self.step >= FIRST_STEPS:
             sample |= self._state()
         self._write(self.step, **sample)
-        if self.step in (1, self._every) or self.step % (GATES_EVERY * self._every) == 0:
+        if self.step in (1, self._every) or sample["update"] > JOLT or self.step % (GATES_EVERY * self._every) == 0:
             self._write_gates()
 
     def _state(self) -> dict[str, Any]:

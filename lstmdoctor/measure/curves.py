@@ -90,7 +90,7 @@ def _noise(values: np.ndarray) -> float:
 
 
 def broke_at(curve: Curve) -> float | None:
-    """Where a curve turned non-finite for good. Gaps like the earlier ones are placeholders, or skipped steps."""
+    """Where a curve turned non-finite for good. A gap no longer than earlier ones is a placeholder."""
     finite = np.flatnonzero(np.isfinite(curve.y))
     gaps = np.diff(finite, prepend=-1, append=len(curve.y)) - 1
     return float(curve.x[-gaps[-1]]) if gaps[-1] > gaps[:-1].max(initial=0) else None

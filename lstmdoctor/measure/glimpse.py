@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstmdoctor.load.layers import module_layers, recurrent_modules
+from lstmdoctor.measure.activity import PINNED
 from lstmdoctor.measure.capture import Call
 from lstmdoctor.measure.replay import Replayer
 from lstmdoctor.measure.traces import Recorder
@@ -17,7 +18,6 @@ from lstmdoctor.measure.weights import Weights
 ROWS, STEPS = 4, 200  # of a call that are replayed
 CALLS = 2  # that are replayed; and kept, where a call takes a whole sequence
 SINGLE_STEPS = 512  # calls kept of a module that takes one step at a time
-RAIL = 0.01
 
 
 class Glimpse:
@@ -59,7 +59,7 @@ class Glimpse:
                 found[layer.name] = {"weight_growth": Weights(layer).recurrent.growth}
                 if layer.cell.gates and (own := [gates for traced, gates in traces if traced == layer.name]):
                     gates = torch.cat(own, 1)
-                    found[layer.name]["pinned"] = float(((gates - 0.5).abs() > 0.5 - RAIL).float().mean())
+                    found[layer.name]["pinned"] = float(((gates - 0.5).abs() > 0.5 - PINNED).float().mean())
                     found[layer.name]["means"] = dict(
                         zip(layer.cell.gates, gates.mean((1, 2)).tolist(), strict=True)
                     )

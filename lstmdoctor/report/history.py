@@ -1,5 +1,6 @@
 """A training run in a terminal: its curves, its findings and its checkpoints."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,8 @@ SPARKS = {
 
 def print_history(diagnosis: Diagnosis, console: Console) -> None:
     run = diagnosis.details["run"]
-    print_brief(diagnosis, console)
-    faulty = {finding.rule for finding in diagnosis.findings if finding.severity != "note"}
-    print_findings(
-        [f for f in diagnosis.findings if f.severity == "note" and f.caused_by not in faulty],
-        console,
-        gap=False,
-    )
+    print_brief(replace(diagnosis, findings=[]), console)
+    print_findings(diagnosis.findings, console)
     width = max(min(COLUMNS, console.width - MARGIN - 2), 10)
     for block in (_chart(run, width), _sparks(run, max(width - 30, 8))):
         if block:
@@ -43,7 +39,7 @@ def print_history(diagnosis: Diagnosis, console: Console) -> None:
     if run["clip_norm"]:
         wrapped(
             console,
-            f"Clipping at a norm of {run['clip_norm']:g} would leave nine in ten sampled gradients as they are.",
+            f"Suggested clipping norm: {run['clip_norm']:g}, above nine in ten of the sound gradients.",
         )
     if len(run["checkpoints"]) > 1:
         console.print()

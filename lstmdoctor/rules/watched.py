@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.results import Finding
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import number
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.curves import Run
@@ -15,12 +16,20 @@ if TYPE_CHECKING:
 SWOLLEN = Threshold(20, "times the initial size; working models reach 12, and too high a rate gave 55–147")
 PINNED = 0.9  # share of gate values within 0.01 of 0 or 1; broken models had 0.96 and more
 
-ORIGINS = {
-    "input": "in the input of {where}",
-    "weights": "in {where}, before the step began",
-    "layer": "inside {where}, whose input and weights were finite",
-    "loss": "after the recurrent layers: in the head, the loss function or the targets",
-    "gradient": "in the loss or its gradient, after a finite pass through the recurrent layers",
+LOWER_RATE = "Divide the learning rate by 10, and retrain."
+
+# By the reason in the log: what to say, and the fix
+UNCHANGED = {
+    "not in the optimizer": (
+        "missing from the optimizer",
+        "Build the optimizer from model.parameters(), after the last change to the model. To freeze a layer "
+        "on purpose, call requires_grad_(False) on it.",
+    ),
+    "no gradient": (
+        "given no gradient",
+        "Look for a detach() or no_grad() after the layer, a zero_grad() between backward() and step(), or "
+        "sequences of one step.",
+    ),
 }
 
 
@@ -48,33 +57,18 @@ def stale_gradients(run: Run, limits: Limits) -> Iterator[Finding]:
             "error",
             "run",
             f"{len(stale)} of {len(checks)} sampled steps began with the previous step's gradients still in "
-            f"place, first step {stale[0]:,}",
-            "Zero the gradients once for each optimizer step.\noptimizer.zero_grad()  # before loss.backward()",
+            f"place, the first being step {stale[0]:,}",
+            "Zero the gradients once for each step.\noptimizer.zero_grad()  # before loss.backward()",
             {"share": len(stale) / len(checks), "first_step": stale[0]},
             retrain=True,
         )
-
-
-def first_non_finite(run: Run, fix: str) -> Finding | None:
-    """The evidence of `loss-diverged`, where the run was watched and did not recover."""
-    events, last = run.sampled("non_finite"), run.sampled("finite")
-    if not events or (last and last[-1][1] and last[-1][0] >= events[0][0] and not run.breaks):
-        return None
-    step, event = events[0]
-    origin = ORIGINS.get(event["origin"], "in {where}").format(where=event["where"])
-    evidence = {"onset": run.log.place(step, "step"), "step": step, **event}
-    if event["origin"] == "loss":
-        fix = f"Look for NaN targets, and for log(0) or a division by 0 in the loss. Otherwise: {fix[0].lower()}{fix[1:]}"
-    return Finding(
-        "error", "run", f"the first NaN or inf arose at step {step:,}, {origin}", fix, evidence, True
-    )
 
 
 def under_other_rules(run: Run, learned: bool) -> Iterator[Finding]:
     for step, event in run.sampled("non_finite")[:1]:
         if event["origin"] == "input":
             yield Finding(
-                "error",
+                "warning" if learned else "error",
                 "input",
                 f"at step {step:,}, {event['where']} was given NaN or inf in feature {event['feature']}",
                 "Remove or impute the missing values, and look for a division by 0 in the scaling.",
@@ -88,10 +82,7 @@ def under_other_rules(run: Run, learned: bool) -> Iterator[Finding]:
 
 
 def _unchanged(step: int, unchanged: dict[str, str], learned: bool) -> Iterator[Finding]:
-    for reason, told, fix in (
-        ("not in the optimizer", "missing from the optimizer", "Build the optimizer from model.parameters(), after the last change to the model. To freeze a layer on purpose, call requires_grad_(False) on it."),
-        ("no gradient", "given no gradient", "Look for a detach() or no_grad() after the layer, a zero_grad() between backward() and step(), or sequences of one step."),
-    ):  # fmt: skip
+    for reason, (told, fix) in UNCHANGED.items():
         if names := [name for name, why in unchanged.items() if why == reason]:
             listed = ", ".join(names[:2]) + f" and {len(names) - 2} more" * (len(names) > 2)
             yield Finding(
@@ -109,35 +100,15 @@ def _saturated(run: Run, learned: bool) -> Iterator[Finding]:
     samples = run.sampled("layers")
     for name, last in samples[-1][1].items() if samples else ():
         pinned, growth = float(last.get("pinned", 0)), float(last["weight_growth"])
-        swollen = growth >= SWOLLEN.value
-        if (
-            pinned < PINNED
-            or (learned and not swollen)
-            or (learned and (run.accuracy and run.accuracy.end > 0.8))
-        ):
+        works = learned and (growth < SWOLLEN.value or (run.accuracy and run.accuracy.end > 0.9))
+        if pinned < PINNED or works:
             continue
-        free = [
-            index
-            for index, (_, layers) in enumerate(samples)
-            if layers.get(name, {}).get("pinned", 1) < PINNED
-        ]
-        step = samples[free[-1] + 1 if free else 0][0]
-        cause = (
-            f"the recurrent weights are {growth:,.0f}× their initial size, so the learning rate is too high"
-        )
-        yield Finding(
-            "error",
-            name,
-            f"{pinned:.0%} of gate values are within 0.01 of 0 or 1, since step {step:,}; "
-            + (cause if free else "they were so from the start, which points to the inputs' scale"),
-            "Divide the learning rate by 10, and retrain."
-            if free
-            else "Standardise each feature, and retrain.",
-            {
-                "share": pinned,
-                "weight_growth": growth,
-                "onset": run.log.place(step, "step") if free else None,
-            },
-            retrain=True,
-            rule="saturated-gates",
-        )
+        free = max((at for at, layers in samples if layers.get(name, {}).get("pinned", 0) < PINNED), default=0)
+        step = next((at for at, _ in samples if at > free), free)
+        message = f"{pinned:.0%} of gate values are within 0.01 of 0 or 1, since step {step:,}"
+        evidence: dict[str, float | None] = {"share": pinned, "weight_growth": growth}
+        fix = "The weights have hardly grown, which points to the inputs: standardise each feature, and retrain."
+        if growth > SWOLLEN.value / 4:
+            message += f", and the recurrent weights are {number(growth)} times their initial size"
+            fix, evidence["onset"] = LOWER_RATE, run.log.place(step, "step")
+        yield Finding("error", name, message, fix, evidence, retrain=True, rule="saturated-gates")

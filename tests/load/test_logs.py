@@ -254,3 +254,12 @@ def test_a_bare_list_of_losses(tmp_path, name, text):
 def test_bad_logs_are_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, text)
+
+
+def test_rows_sorted_by_a_spreadsheet(tmp_path):
+    assert_is_the_run(read_log([save_rows(tmp_path / "log.csv", sorted(ROWS, key=lambda row: row["val_loss"]))]))
+
+
+def test_a_validation_metric_of_another_kind_is_not_compared(tmp_path):
+    rows = [{"loss": row["loss"], "val_mae": row["val_loss"]} for row in ROWS]
+    assert list(read_log([save_rows(tmp_path / "log.csv", rows)]).curves) == ["train"]

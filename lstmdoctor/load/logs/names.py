@@ -8,58 +8,21 @@ SPLITS = {
     "validation": ("val", "valid", "validation", "validate", "validating", "eval", "evaluation", "dev", "vl"),
     "test": ("test", "testing"),
 }
-# In order of preference
-LOSSES = (
-    "loss",
-    "losses",
-    "cost",
-    "nll",
-    "ce",
-    "bce",
-    "crossentropy",
-    "entropy",
-    "mse",
-    "rmse",
-    "mae",
-    "error",
-)
+LOSSES = ("loss", "losses", "cost")
 PERPLEXITIES = ("ppl", "perplexity")
 ACCURACIES = ("accuracy", "accuracies", "acc", "accs")
+MEASURES = ("nll", "ce", "bce", "crossentropy", "mse", "rmse", "mae", "error")
+KINDS = (*LOSSES, *ACCURACIES, *MEASURES, *PERPLEXITIES)  # in order of preference
 AXES = {
     "epoch": ("epoch", "epochs", "ep"),
     "step": ("step", "steps", "iteration", "iterations", "iter", "it", "update", "updates", "batch"),
 }
+SPLIT_COLUMNS = {"split", "phase", "mode", "stage", "set", "subset", "dataset", "type"}
+METRIC_COLUMNS = {"tag", "name", "metric", "key", "variable"}
 # Words that leave a column's meaning as it is, and words that make it something else
-FILLERS = {
-    "total",
-    "avg",
-    "average",
-    "mean",
-    "epoch",
-    "step",
-    "batch",
-    "history",
-    "hist",
-    "list",
-    "per",
-    "value",
-}
+FILLERS = {"total", "avg", "average", "mean", "epoch", "step", "batch", "history", "list", "per", "value"}
 COUNTERS = {"global", "current", "trainer", "train", "num", "number", "no", "nr", "idx", "index", "id", "n"}
-OTHERS = {
-    "best",
-    "min",
-    "max",
-    "std",
-    "var",
-    "scale",
-    "weight",
-    "time",
-    "delta",
-    "diff",
-    "gap",
-    "ratio",
-    "grad",
-}
+OTHERS = {"best", "min", "max", "std", "scale", "weight", "time", "delta", "diff", "gap", "grad", "momentum"}
 
 _GLUED = "|".join(sorted((word for words in SPLITS.values() for word in words), key=len, reverse=True))
 
@@ -80,21 +43,26 @@ def axis_column(names: Iterable[str], unit: str) -> str | None:
     return max(matches, key=lambda name: "global" in name.casefold(), default=None)
 
 
+def kind_of(name: str) -> str | None:
+    words = words_of(name)
+    return next((kind for kind in KINDS if kind in words), None)
+
+
 def role_of(name: str) -> tuple[str, tuple[int, ...]] | None:
     """The curve that a column could be, and a rank by which the lowest of several is taken."""
-    words, split = set(words_of(name)), split_of(name)
+    words, split, kind = set(words_of(name)), split_of(name), kind_of(name)
     if words & OTHERS:
         return None
-    if "lr" in words or {"learning", "rate"} <= words or "learningrate" in words:
-        return ("rate", (len(words),)) if "momentum" not in words else None
-    rest = words - FILLERS - set(SPLITS.get(split or "", ()))
+    if words & {"lr", "learningrate"} or {"learning", "rate"} <= words:
+        return "rate", (len(words),)
     curve = "train" if split in (None, "train") else "validation"
-    for kinds, role in ((ACCURACIES, f"{curve}_accuracy"), ((*LOSSES, *PERPLEXITIES), curve)):
-        for rank, kind in enumerate(kinds):
-            if kind in rest:
-                return role, (max(rank, 1), split == "test", len(rest), "total" not in words)
-    return (
-        (curve, (99, split == "test", 0, False))
-        if split and not rest and not words & {"step", "epoch", "batch", "total"}
-        else None
-    )
+    if kind is None:
+        return (curve, (len(KINDS), split == "test")) if split and len(words) == 1 else None
+    plainness = len(words - FILLERS - set(SPLITS.get(split or "", ()))), "total" not in words
+    rank = 0 if kind in (*ACCURACIES, *LOSSES) else KINDS.index(kind)
+    return curve + "_accuracy" * (kind in ACCURACIES), (rank, split == "test", *plainness)
+
+
+def comparable(train: str, validation: str) -> bool:
+    """A validation MAE says nothing about the gap to a training loss of another kind."""
+    return kind_of(validation) in (kind_of(train), None, *LOSSES, *PERPLEXITIES)

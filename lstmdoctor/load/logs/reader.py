@@ -10,10 +10,11 @@ import numpy as np
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.discover import PACKAGE_FOLDERS, natural_key
+from lstmdoctor.load.logs.columns import NoLoss, names_in
 from lstmdoctor.load.logs.formats import JSON_SUFFIXES, TABLE_SUFFIXES, is_events, number, read_rows
-from lstmdoctor.load.logs.names import axis_column, role_of, split_of, words_of
+from lstmdoctor.load.logs.names import METRIC_COLUMNS, role_of, split_of, words_of
 from lstmdoctor.load.logs.records import WATCH_FILE, WATCH_FORMAT, WATCH_VERSION, Log, Row
-from lstmdoctor.load.logs.timeline import NoLoss, continues, log_of
+from lstmdoctor.load.logs.timeline import ONLY_THE_LAST, continues, log_of
 
 DEEPEST = 4  # folders below the run's own
 VERSION = re.compile(r"version_\d+")  # Lightning starts a new one at each resume
@@ -40,22 +41,22 @@ def read_log(files: Sequence[Path], chosen: Sequence[str] = ()) -> Log:
                 raise
             log = Log("step")
         log.samples = samples
-        if log.unit == "step" and (train := log.curves.get("train")) and len(train.x) > 1:
-            log.by_batch = bool(np.median(np.diff(train.x)) == 1) or log.by_batch
+        if (train := log.curves.get("train")) and log.unit == "step" and "validation" not in log.curves:
+            log.by_batch |= bool(train.x[-1] - train.x[0] < 2 * len(train.x))
     log.notes += notes
     return log
 
 
 def _named_after(file: Path, rows: list[Row], several: bool) -> list[Row]:
     """Takes from a file's or its folder's name what its columns do not say: the split, or the metric."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    names = names_in(rows)
     renamed = {}
     label = file.parent.name if is_events(file) else file.stem
     if several and (split := split_of(label)):
         renamed = {name: f"{split}/{name}" for name in names if role_of(name) and not split_of(name)}
     elif names == ["0", "1"]:  # a table with no header
         renamed = {"0": "step", "1": label if role_of(label) else "loss"}
-    elif not any(role_of(name) or name.casefold() in ("tag", "name", "metric", "key") for name in names):
+    elif not any(role_of(name) or name.casefold() in METRIC_COLUMNS for name in names):
         name = label if role_of(label) else "loss"
         renamed = {bare: name for bare in names if bare.casefold() == "value" or names == ["0"]}
     return [{renamed.get(key, key): cell for key, cell in row.items()} for row in rows] if renamed else rows
@@ -74,7 +75,7 @@ def _last_watched_run(rows: list[Row], source: str, notes: list[str]) -> tuple[l
         session = [row for row in rows[start + 1 : stop] if isinstance(row.get("step"), int)]
         if offset and session and not (header.get("resumed") or _carries_on(logged, session)):
             logged, samples, offset = [], [], 0
-            notes[:] = dict.fromkeys([*notes, "the log holds more than one run, and only the last is judged"])
+            notes[:] = dict.fromkeys([*notes, ONLY_THE_LAST])
         recovered = session and not any("non_finite" in row.get("watch", ()) for row in session)
         if recovered and samples and samples[-1].get("finite") is False:
             # The run went back to a checkpoint, so what followed the first NaN is no part of it.
@@ -164,7 +165,7 @@ def _looks_like_a_log(path: Path) -> bool:
         return False
     if path.suffix.lower() in (".txt", ".log"):
         columns = re.split(r"[,;\t]", start.decode(errors="replace").partition("\n")[0])
-        return start.startswith(b"{") or axis_column(columns, "epoch") is not None and len(columns) > 1
+        return start.startswith(b"{") or (len(columns) > 1 and "epoch" in map(str.casefold, columns))
     return LOG_LIKE.search(start) is not None
 
 

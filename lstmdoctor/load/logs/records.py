@@ -34,8 +34,8 @@ class Log:
             return None
         steps, epochs = self.counters.x, self.counters.y
         if unit == "step":
-            return float(epochs[min(np.searchsorted(steps, count), len(steps) - 1)])
-        return float(steps[max(np.searchsorted(epochs, count, side="right") - 1, 0)])
+            return float(epochs[min(int(np.searchsorted(steps, count)), len(steps) - 1)])
+        return float(steps[max(int(np.searchsorted(epochs, count, side="right")) - 1, 0)])
 
     def label(self, position: float) -> str:
         return f"{self.unit} {int(position):,}"

@@ -61,8 +61,8 @@ def checkpoints(diagnosis: Diagnosis) -> Figure | None:
 @Plot(
     "watched",
     "Sampled while training",
-    "Gradient norms are from before clipping; spikes far above the rest call for it. Updates are usually "
-    "near a thousandth of the recurrent weights' size.",
+    "Gradient norms are from before clipping; spikes far above the rest call for it. An update "
+    "as large as the recurrent weights themselves wipes out what they had learned.",
     order=4,
 )
 def watched(diagnosis: Diagnosis) -> Figure | None:
@@ -74,9 +74,8 @@ def watched(diagnosis: Diagnosis) -> Figure | None:
 def _pair(diagnosis: Diagnosis, suffix: str, title: str) -> Figure | None:
     run = diagnosis.details.get("run", {})
     styles = (("train", "training", BLUE), ("validation", "validation", ORANGE))
-    shown = [
-        (curve, *style) for name, *style in styles if (curve := run.get("curves", {}).get(name + suffix))
-    ]
+    curves = run.get("curves", {})
+    shown = [(curves[name + suffix], label, colour) for name, label, colour in styles if name + suffix in curves]
     if not shown:
         return None
     figure, (axes,) = canvas.panels(run["unit"], title)
@@ -108,7 +107,7 @@ def _grid(series: dict[str, dict[str, Any]], unit: str, onset: float | None) -> 
     figure.subplots_adjust(hspace=0.45)
     for axes, (title, curve) in zip(panels, series.items(), strict=True):
         canvas.line(axes, curve["x"], curve["y"], color=BLUE)
-        axes.sharex(panels[0]) if axes is not panels[0] else None
+        axes.set_xlim(panels[0].get_xlim())
         axes.set_title(title, loc="left")
         axes.tick_params(labelbottom=axes is panels[-1])
         _scale(axes, curve["y"])
