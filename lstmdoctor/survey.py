@@ -32,7 +32,10 @@ def _examine(found: Found, data: Any | None, options: Options, skip_others: bool
         diagnosis = pipeline.diagnose(found.path, data, options)
     except InputError as error:
         harmless = isinstance(error, NoRecurrentLayer) and (found.searched or skip_others)
-        return Unexamined(source, str(error).removeprefix(f"{source}: "), passed_over=harmless)
+        reason = str(error).removeprefix(f"{source}: ")  # every format already names the file
+        if reason.startswith(f"{source} "):
+            reason = "it" + reason.removeprefix(source)
+        return Unexamined(source, reason, passed_over=harmless)
     except (Exception, SystemExit) as error:  # a model's own sys.exit(0) must not pass the whole run
         traceback.print_exc()
         return Unexamined(source, f"lstmdoctor crashed on this file ({type(error).__name__}: {error})")

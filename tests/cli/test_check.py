@@ -151,3 +151,10 @@ def test_the_action_hands_its_inputs_on_as_text(cli):
     arguments = subprocess.run(script, env=os.environ | inputs, capture_output=True, text=True, check=True)
     assert failed_in("github", cli(*arguments.stdout.splitlines()).out) == [name]
     assert not Path("oops").exists()
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_told_otherwise(cli, monkeypatch, no_color):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": no_color}.items():
+        monkeypatch.setenv(name, value)
+    assert ("\x1b[" in cli("check").out) == (not no_color)
