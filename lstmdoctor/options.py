@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Readout = Literal["last", "padded", "final", "final-padded", "mean", "mean-padded", "max", "steps"]
+Readout = Literal[
+    "last",
+    "padded",
+    "final",
+    "final-padded",
+    "mean",
+    "mean-padded",
+    "max",
+    "attention",
+    "attention-padded",
+    "steps",
+]
 Task = Literal["class", "binary", "regression", "per-step"]
 Side = Literal["left", "right"]
 Loss = Literal["cross-entropy", "nll", "bce", "bce-logits", "mse", "mae"]

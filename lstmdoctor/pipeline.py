@@ -52,7 +52,7 @@ def diagnose(model: Model, data: Any | None, options: Options, progress: Progres
             layers,
             conclusion.score,
             _parameters(exam),
-            optional(lambda: exam.context.steps),
+            optional(lambda: exam.truncation.context.steps),
             exhibits(exam, vocabulary or None),
         )
 

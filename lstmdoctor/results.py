@@ -24,6 +24,7 @@ class Finding:
     rule: str = ""
     symptom: str | None = None  # its row in the symptom table
     caused_by: str | None = None  # the rule of the root cause
+    explains: tuple[str, ...] = ()  # rules that are usually its causes, and here are its symptoms
     known: bool = False  # `check --baseline` lists it, no worse than now: shown, but fails nothing
 
 

@@ -10,7 +10,7 @@ from lstmdoctor.load.layers import Layer
 from lstmdoctor.load.records import Checkpoint, Expects
 
 _NOT_THE_MODEL = re.compile(r"criterion|loss|class_weight|pos_weight|metric", re.IGNORECASE)
-_POOLING = re.compile(r"att(n|ention)|score|query", re.IGNORECASE)
+_POOLING = re.compile(r"att(n|ention)|(^|[._])att($|[._\d])|query", re.IGNORECASE)
 _MOST_TO_CHAIN = 6  # every ordering is tried
 
 
@@ -44,6 +44,7 @@ class Blueprint:
     stacks: list[list[Layer]]  # the recurrent modules, in running order
     embedding: Part | None = None
     head: list[Part] = field(default_factory=list)
+    attention: list[Part] = field(default_factory=list)  # linear layers that score each step for pooling
     unused: list[str] = field(default_factory=list)  # weights that have no place in the rebuilt model
     obstacle: str | None = None  # why the recurrent layers' input cannot be known
 
@@ -86,9 +87,19 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
     if chain:
         # Files that sort their keys, and some classes, put the head first.
         movable = [part for part in before if part.shape[0] != size or part.shape[-1] == plan.width != size]
-        plan.head = _head(after, plan.width) or _head(after + movable, plan.width)
+        scoring = [part for part in before + after if _POOLING.search(part.name)]
+        plan.head = _head([p for p in after if p not in scoring], plan.width)
+        plan.head = plan.head or _head([p for p in after + movable if p not in scoring], plan.width)
+        scorer = _head(scoring, plan.width)
+        if (
+            scorer
+            and scorer[0].shape[-1] == plan.width
+            and scorer[-1].shape[0] == 1
+            and len(scorer) == len(scoring)
+        ):
+            plan.attention = scorer
 
-    left = [part for part in before + after if part not in plan.head]
+    left = [part for part in before + after if part not in plan.head + plan.attention]
     plan.unused = [part.name for part in left] + [
         stack[0].module for stack in stacks if stack not in plan.stacks
     ]
@@ -135,7 +146,7 @@ def _chain(stacks: list[list[Layer]]) -> list[list[Layer]] | None:
 
 def _head(parts: list[Part], width: int) -> list[Part]:
     """Follows the widths from the recurrent output, in the file's order where there is a choice."""
-    free = [part for part in parts if part.kind != "unknown" and not _POOLING.search(part.name)]
+    free = [part for part in parts if part.kind != "unknown"]
     linear = [part for part in free if part.kind == "linear"]
     if not any(part.shape[1] == width for part in linear):
         # Two or three times the width is joined poolings or layers, whose order cannot be known.

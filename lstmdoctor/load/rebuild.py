@@ -35,6 +35,8 @@ READOUTS: dict[Readout, str] = {
     "mean": "the mean over real steps",
     "mean-padded": "the mean over all positions, padding included",
     "max": "the maximum over real steps",
+    "attention": "attention over real steps",
+    "attention-padded": "attention over all positions, padding included",
     "steps": "every step",
 }
 
@@ -68,6 +70,7 @@ class Rebuilt(nn.Module):
         with torch.random.fork_rng(devices=[]):  # constructors draw initial weights
             self.stacks = nn.ModuleList(_recurrent(stack) for stack in plan.stacks)
             self.head = nn.ModuleList(_dense(part) for part in plan.head)
+            self.attention = nn.ModuleList(_dense(part) for part in plan.attention)
         self.table = nn.Parameter(plan.embedding.tensors["weight"]) if plan.embedding else None
         self.to(plan.stacks[0][0].weight_ih.dtype).requires_grad_(False).eval()
 
@@ -103,12 +106,15 @@ class Rebuilt(nn.Module):
         lengths = lengths.to(states.device)
         lengths = torch.full_like(lengths, steps) if readout.endswith("padded") else lengths
         first = steps - lengths if self.left_padded else torch.zeros_like(lengths)
-        if readout in ("mean", "mean-padded", "max"):
+        if readout.startswith(("mean", "max", "attention")):
             at = torch.arange(steps, device=states.device) - first[:, None]
             padding = ((at < 0) | (at >= lengths[:, None]))[..., None]
             if readout == "max":
                 return states.masked_fill(padding, -torch.inf).amax(1)
-            return states.masked_fill(padding, 0).sum(1) / lengths[:, None]
+            scores = states if readout.startswith("attention") else torch.zeros_like(states[..., :1])
+            for index, scorer in enumerate(self.attention if scores is states else []):
+                scores = scorer(scores.tanh() if index else scores)
+            return (states * scores.masked_fill(padding, -torch.inf).softmax(1)).sum(1)
         every_row = torch.arange(rows, device=states.device)
         last = states[every_row, first + lengths - 1]
         if readout.startswith("final") and self.plan.stacks[-1][-1].reverse:

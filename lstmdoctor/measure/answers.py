@@ -38,8 +38,11 @@ class Answers:
         return Answers(*(getattr(self, field.name)[kept] for field in fields(self)))
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
-        """Sums within each sequence, since only whole sequences are independent of each other."""
-        return np.bincount(self.row, values)[np.bincount(self.row) > 0]
+        """Sums within each sequence, as its steps are not independent; or within stretches of a few long ones."""
+        groups = self.row
+        if len(groups) >= 400 and np.count_nonzero(np.bincount(groups)) < 20:
+            groups = np.arange(len(groups)) * 20 // len(groups)
+        return np.bincount(groups, values)[np.bincount(groups) > 0]
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,11 @@ def problem_of(output: Tensor, batch: Batch, labels: np.ndarray, options: Option
         options.task is None and options.loss in ("mse", "mae")
     )
     if options.task in ("binary", "class") or (two_valued and not said_regression):
-        inside = bool(((output >= 0) & (output <= 1)).all())
-        probabilities = options.loss in ("bce", "mse") or (inside and options.loss != "bce-logits")
-        return Problem("binary", per_step, 2, own and probabilities)
+        # Trained with squared error, a model answers near 0 and 1 without keeping between them.
+        inside = own and bool(((output >= 0) & (output <= 1)).all())
+        near = bool(
+            ((output > -0.25) & (output < 1.25)).all() and output.min() < 0.25 and output.max() > 0.75
+        )
+        stated = options.loss == "mse" or (own and options.loss == "bce")
+        return Problem("binary", per_step, 2, stated or ((inside or near) and options.loss in (None, "nll")))
     return Problem("regression", per_step, 0)

@@ -65,7 +65,7 @@ def intercept(model: nn.Module, handle: Callable[[Call], Any]) -> Iterator[None]
             yield
         finally:
             for cls, forward in originals.items():
-                cls.forward = forward  # type: ignore[method-assign, assignment]
+                cls.forward = forward  # type: ignore[method-assign]
 
 
 @contextmanager

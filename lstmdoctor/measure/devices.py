@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -25,8 +26,10 @@ def choose_device(name: str) -> torch.device:
 def full_precision(device: torch.device | None) -> Iterator[None]:
     """Turns TF32 off. It rounds to three digits, which comparisons between runs would take for a fault."""
     backends = torch.backends
-    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
-    before = {setting: setting.fp32_precision for setting in settings if device and device.type == "cuda"}
+    settings: list[Any] = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    before: dict[Any, str] = {
+        setting: setting.fp32_precision for setting in settings if device and device.type == "cuda"
+    }
     try:
         for setting in before:
             setting.fp32_precision = "ieee"

@@ -25,13 +25,16 @@ from lstmdoctor.measure import (
     padding,
     sampling,
 )
+from lstmdoctor.measure.activity import Variation
 from lstmdoctor.measure.answers import Answers, Problem, problem_of
 from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.main_pass import MainPass, Progress, main_pass
+from lstmdoctor.measure.memory import LossTrend
 from lstmdoctor.measure.replay import replaying
 from lstmdoctor.measure.runner import Runner
 from lstmdoctor.measure.skill import Skill, skill_of
 from lstmdoctor.measure.traces import Recorder
+from lstmdoctor.measure.truncation import Truncation
 from lstmdoctor.measure.weights import NonFinite, Weights, non_finite
 from lstmdoctor.measure.wiring import Wiring
 from lstmdoctor.options import Options
@@ -116,7 +119,7 @@ class Exam:
     def runner(self) -> Runner:
         data = self.data
         if self.model is None:
-            raise Unavailable(f"{self.obstacle}, so it {NEEDS_CODE}")
+            raise Unavailable(f"{self.obstacle}" + f", so it {NEEDS_CODE}" * (not self.ordered))
         if self.non_finite_weights:
             raise Unavailable("the weights are not finite")
         if self.rebuilt:
@@ -209,7 +212,7 @@ class Exam:
         return activity.by_layer(self)
 
     @fact
-    def variation(self) -> activity.Variation:
+    def variation(self) -> Variation:
         return activity.variation(self)
 
     @fact
@@ -217,11 +220,11 @@ class Exam:
         return memory.by_layer(self)
 
     @fact
-    def context(self) -> memory.Context:
-        return memory.context(self)
+    def truncation(self) -> Truncation:
+        return Truncation(self)
 
     @fact
-    def loss_trend(self) -> memory.LossTrend:
+    def loss_trend(self) -> LossTrend:
         return memory.loss_trend(self)
 
     @fact

@@ -88,11 +88,14 @@ def targets_are_next_inputs(exam: Exam) -> bool:
         x = x.argmax(2, keepdim=True).double()
     both = batch.real[:, 1:] & batch.real[:, :-1] & (y[:, :-1, 0] != -100)
 
-    def matches(inputs: torch.Tensor) -> float:
-        return float(torch.isclose(inputs[both], y[:, :-1][both][:, :1]).double().mean(0).max())
+    targets = y[:, :-1][both][:, 0].numpy()
 
-    # A series that hardly moves equals its next value too, but then also its present one.
-    return bool(both.any()) and matches(x[:, 1:]) > 0.99 and matches(x[:, :-1]) < 0.99
+    def unexplained(inputs: torch.Tensor) -> float:
+        """By the best feature, at any scale: targets often have a scaler of their own."""
+        return min(1 - correlation(feature, targets) ** 2 for feature in inputs[both].numpy().T)
+
+    # A series that hardly moves is close to its next value too, but as close to its present one.
+    return len(targets) > 3 and unexplained(x[:, 1:]) < 0.01 * unexplained(x[:, :-1])
 
 
 def look_ahead(exam: Exam) -> float:

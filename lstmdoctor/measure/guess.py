@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lstmdoctor.errors import Unavailable
+from lstmdoctor.errors import InputError, Unavailable
 from lstmdoctor.load.rebuild import Guess, Rebuilt
 from lstmdoctor.load.records import Batch
 from lstmdoctor.measure import sampling
@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 
 CLEAR_LEAD = 3.0  # a z score; about 1 in 700 by chance, and a dozen choices are tried
 _CLEAR_SAVING = 0.1  # of the loss; a large sample makes any trifle significant
+_THROUGH_PADDING = {
+    "last": "padded",
+    "final": "final-padded",
+    "mean": "mean-padded",
+    "attention": "attention-padded",
+    "max": "padded",
+}
 _SHARPNESS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4)
 _STEPS = 5000  # per-step targets are plenty from few sequences
 _VALUES = 2**24  # of states or outputs held at once
@@ -105,8 +112,10 @@ def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
         guess = _search(usual, choices, answers, problem)
         rival = None
         if data.padded and data.pad_side == "right" and usual.readout != "steps" and not options.readout:
-            true_end = guess.readout.removesuffix("padded").rstrip("-") or "last"
-            through = {"last": "padded", "max": "padded"}.get(true_end, f"{true_end}-padded")
+            true_end = next(
+                end for end, through in _THROUGH_PADDING.items() if guess.readout in (end, through)
+            )
+            through = _THROUGH_PADDING[true_end]
             ended, padded = (answers(_changed(guess, "readout", name)) for name in (true_end, through))
             tolerance = 0.1 * ended.target.std() if problem.kind == "regression" else 0
             changed = int((np.abs(ended.predicted - padded.predicted) > tolerance).sum())
@@ -120,9 +129,11 @@ def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
     linear = [part.name for part in plan.head if part.kind == "linear"]
     readouts = ["final", "last"] if plan.stacks[-1][-1].reverse else ["last"]
     readouts += ["mean", "max"]
+    readouts = ["attention"] * bool(plan.attention) + readouts
     if data.padded:
-        readouts += ["mean-padded"] + ["padded", "final-padded"][: len(readouts) - 2] * (
-            data.pad_side == "right"
+        through = {_THROUGH_PADDING[name] for name in readouts if name != "max"}
+        readouts += sorted(
+            name for name in through if data.pad_side == "right" or name.startswith(("mean", "att"))
         )
     # Targets as long as the sequence are per step, unless the head gives just that many values.
     along_time = (
@@ -133,6 +144,8 @@ def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
         readouts = ["steps"]
     if known := options.readout or model.recorded_readout:
         readouts = [known]
+        if known.startswith("attention") and not plan.attention:
+            raise InputError("--readout attention needs attention weights, and none were recognised")
 
     choices: dict[str, list[Any]] = {
         "readout": readouts,
@@ -140,6 +153,8 @@ def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
         "between": ["relu", "none", "tanh", "gelu", "leaky-relu", "elu", "silu", "sigmoid"],
         "last": ["none", "sigmoid", "tanh", "relu"],
     }
+    if recorded := model.recorded.get(plan.stacks[-1][0].module):
+        choices["first"] = [recorded]
     if options.activation:
         choices["between" if len(linear) > 1 else "first"] = [options.activation]
     if all(name in model.recorded for name in linear[:-1]):
@@ -169,7 +184,7 @@ def _search(
     # To blame the padding, it must also beat the readouts that would clear the model.
     for readout in choices["readout"] if best.reads_padding else ():
         innocent = _changed(best, "readout", readout)
-        z = CLEAR_LEAD if best.readout.startswith(readout) else CLEAR_LEAD / 2
+        z = CLEAR_LEAD if best.readout == f"{readout}-padded" else CLEAR_LEAD / 2
         if not innocent.reads_padding and not clearly_better(answers(best), answers(innocent), problem, z):
             best = innocent
             break

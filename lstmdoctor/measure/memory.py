@@ -1,28 +1,27 @@
-"""How far back a model looks: gradient by lag, the product of forget gates, and a truncation test."""
+"""How far back a model looks: gradient by lag and the product of forget gates."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lstmdoctor.errors import InputError, Unavailable, optional
+from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.load.records import Batch
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.answers import Problem, at_last_step, last_real
 from lstmdoctor.measure.skill import skill_of
 from lstmdoctor.measure.traces import Recorder, Recording
-from lstmdoctor.results import Curve, LagProfile
+from lstmdoctor.results import LagProfile
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
 PROBE_STEPS = 5000  # the longest lag measured
 _PROBE_VALUES = 2**21
-SAME_ANSWER = 0.1  # of the outputs' spread between sequences
 
 
 def probe(exam: Exam) -> Recorder:
@@ -32,10 +31,10 @@ def probe(exam: Exam) -> Recorder:
     _, batch = next(exam.batches(exam.rows[: int(np.clip(_PROBE_VALUES // values, 4, 64))]))
     batch = sampling.last_steps(batch, PROBE_STEPS) if data.steps > PROBE_STEPS else batch
     problem = optional(lambda: exam.problem)
-    return exam.record(batch, lambda output: _last_answer(output, batch, problem))
+    return exam.record(batch, lambda output: last_answer(output, batch, problem))
 
 
-def _last_answer(output: Tensor, batch: Batch, problem: Problem | None) -> Tensor:
+def last_answer(output: Tensor, batch: Batch, problem: Problem | None) -> Tensor:
     if problem and problem.per_step and output.shape == batch.real.shape:
         output = output[..., None]
     return at_last_step(output, batch, 0)
@@ -105,63 +104,6 @@ def _lag_profile(recording: Recording) -> tuple[LagProfile, float]:
         gradient("hidden_gradient"), gradient("cell_gradient") if cell.kind == "lstm" else None, product
     )
     return profile, 1.0 if len(recording.sweeps) > 1 else float(gradient("read", "hidden_gradient").max())
-
-
-@dataclass(frozen=True)
-class Context:
-    steps: int  # the fewest last steps, among powers of two, that give the same answers as the whole sequence
-    typical_length: int
-    scores: Curve | None
-
-
-def context(exam: Exam) -> Context:
-    data, pictures = exam.data, exam.options.pictures
-    count = sampling.affordable(data, exam.layers, 0.1, 16, 256 if pictures else 64)
-    rows, batch = next(exam.batches(exam.rows[:count]))
-    batch = sampling.last_steps(batch, PROBE_STEPS) if data.steps > PROBE_STEPS else batch
-    longest, problem = int(batch.lengths.max()), optional(lambda: exam.problem)
-    if len(rows) < 2:
-        raise Unavailable("needs more than one sequence")
-
-    def last_answers(part: Batch) -> Tensor:
-        return _last_answer(exam.run(part), part, problem)
-
-    whole = last_answers(batch)
-    spread = float(whole.var(0).mean().sqrt())
-    outputs, enough = {longest: whole}, longest
-    for kept in (2**power for power in range((longest - 1).bit_length())):
-        try:
-            outputs[kept] = last_answers(sampling.last_steps(batch, kept))
-        except (InputError, Unavailable):  # a convolution or a flattening head needs more steps
-            continue
-        if outputs[kept].shape != whole.shape:
-            del outputs[kept]
-        elif float((outputs[kept] - whole).square().mean().sqrt()) <= SAME_ANSWER * spread:
-            enough = min(enough, kept)
-            if not pictures:
-                break
-    if len(outputs) == 1 and longest > 1:
-        raise Unavailable("the model takes no shorter sequence")
-
-    curve = None
-    if (
-        pictures
-        and problem
-        and optional(lambda: exam.skill.measures)
-        and batch.y is not None
-        and (not problem.per_step or batch.y.shape[1] == batch.x.shape[1])
-    ):
-        y = batch.y[torch.arange(len(rows)), last_real(batch.real)] if problem.per_step else batch.y
-        single, metric = replace(problem, per_step=False), exam.skill.measures[0].metric
-        scores = {}
-        for kept, output in sorted(outputs.items()):
-            answers = single.answers(output, batch._replace(y=y), rows)
-            skill = skill_of(answers, single) if len(answers.row) else None
-            values = {**skill.others, **{m.metric: m.value for m in skill.measures}} if skill else {}
-            if metric in values:
-                scores[kept] = values[metric]
-        curve = Curve(np.array(list(scores)), np.array(list(scores.values()))) if scores else None
-    return Context(enough, int(batch.lengths.median()), curve)
 
 
 @dataclass(frozen=True)

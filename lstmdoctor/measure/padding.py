@@ -30,6 +30,7 @@ class PaddingEffect:
     layer: str
     packed: bool
     moved: float  # root mean square change of the outputs without padding, over their spread, beyond noise
+    noise: float  # the same, between two identical runs
     front_changed: bool  # the recurrent layer's own input changes too, as at the edge of a convolution
     changed: int  # predictions; a regression's changes if it moves by a tenth of the outputs' spread
     compared: int
@@ -88,6 +89,7 @@ def effect(exam: Exam) -> PaddingEffect:
         top[0].layer.name,
         packed,
         max(0.0, moved - 3 * noise),
+        noise,
         _front_changed(exam, rows),
         changed,
         compared,
@@ -121,7 +123,7 @@ def _front_changed(exam: Exam, rows: np.ndarray) -> bool:
         except (InputError, Unavailable):
             return True
         fed.append(first["x"][0][first["real"][0]])
-    return fed[0].shape != fed[1].shape or not torch.allclose(*fed, atol=1e-4)
+    return fed[0].shape != fed[1].shape or not torch.allclose(fed[0], fed[1], atol=1e-4)
 
 
 def _route(top: list[Recording], every: list[Recording], left: bool, per_step: bool) -> Route | None:

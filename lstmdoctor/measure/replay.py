@@ -85,7 +85,9 @@ class Replayer:
             initial = [state[:, sort] for state in initial]
 
         offset, rows_before = self.done.get(call.module, (0, 0))
-        continues = rows == rows_before and (call.state is not None or steps == 1)
+        continues = rows == rows_before and call.state is not None
+        if continues and self.real is not None and len(self.real) != rows:  # one sequence after another
+            continues = steps == 1 and bool(initial[0].any())
         offset = offset if continues else 0
         self.done[call.module] = offset + steps, rows
         real, step = self._place(lengths, offset, steps, packed is not None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lstmdoctor.measure.answers import Answers, Problem
 
+_FAINT_MARGIN = 0.05
 _SKEWED = 0.65  # of one class; beyond it accuracy mostly measures the skew
 
 
@@ -46,9 +47,14 @@ class Skill:
     def gain(self) -> float:
         return self.measures[0].gain.value if self.measures else 0.0
 
+    @property
+    def gains(self) -> list[Estimate]:
+        """By the fittest metric and by accuracy: a good ranking does not make wrong answers right."""
+        return [m.gain for m in self.measures if m is self.measures[0] or m.metric == "accuracy"]
+
 
 def skill_of(answers: Answers, problem: Problem) -> Skill:
-    samples = len(np.unique(answers.row))
+    samples = len(answers.by_row(answers.loss))
     if problem.kind == "regression":
         means = np.bincount(answers.column, answers.target) / np.maximum(np.bincount(answers.column), 1)
         baseline = means[answers.column]
@@ -94,11 +100,6 @@ def saved(answers: Answers, loss: np.ndarray, reference: np.ndarray) -> Estimate
     mine, theirs = answers.by_row(loss), answers.by_row(reference)
     total = max(float(theirs.sum()), 1e-300)
     ratio = float(mine.sum()) / total
-    if len(mine) < 2:  # one long sequence: stretches of it stand in for sequences
-        mine, theirs = (
-            [part.sum() for part in np.array_split(v, min(20, len(v)))] for v in (loss, reference)
-        )  # type: ignore[assignment]
-        mine, theirs = np.array(mine), np.array(theirs)
     if len(mine) < 2:
         return Estimate(1 - ratio, math.inf)
     return Estimate(1 - ratio, float((mine - ratio * theirs).std(ddof=1)) * math.sqrt(len(mine)) / total)
@@ -117,7 +118,9 @@ def _clustered(answers: Answers, deviations: np.ndarray) -> float:
 
 
 def _auc(answers: Answers) -> Estimate:
-    _, group, sizes = np.unique(answers.margin, return_inverse=True, return_counts=True)
+    # Differences too small to move a probability can rank well by accident, even in an untrained model.
+    margins = answers.margin * (answers.margin.std() > _FAINT_MARGIN)
+    _, group, sizes = np.unique(margins, return_inverse=True, return_counts=True)
     ranks = (sizes.cumsum() - (sizes - 1) / 2)[group]
     positive = answers.target == 1
     ones, zeros = int(positive.sum()), int((~positive).sum())

@@ -96,7 +96,9 @@ class Tally:
         for slot, name in enumerate(layer.cell.slices):
             mean, std = _moments(name, by_unit[0, slot], by_unit[1, slot])
             step_moments = _moments(name, by_step[slot], by_step[self.count + slot])
-            gates[name] = GateStats(mean, std, *by_unit[2:, slot].float(), *step_moments)
+            gates[name] = GateStats(
+                mean, std, by_unit[2, slot].float(), by_unit[3, slot].float(), *step_moments
+            )
         hidden = (by_step[-3] * layer.hidden_size / layer.output_size).sqrt().float()
         cell = by_step[-2].sqrt().float() if layer.cell.kind == "lstm" else None
         return Stats(gates, hidden, cell, total, reached.long())

@@ -68,7 +68,7 @@ def exhibits(exam: Exam, vocabulary: list[str] | None) -> Exhibits:
     shown = Exhibits(optional(lambda: _sequence(exam, vocabulary)))
     if exam.options.pictures:
         shown.predictions = optional(lambda: _predictions(exam))
-        shown.context = optional(lambda: exam.context.scores)
+        shown.context = optional(lambda: exam.truncation.curve)
         shown.drift = optional(lambda: padding.drift(exam))
         if inputs := optional(lambda: exam.inputs):
             shown.feature_mean, shown.feature_std = inputs.mean, inputs.std

@@ -26,6 +26,7 @@ def to_json(results: Sequence[Diagnosis | Unexamined]) -> str:
 
 def to_dict(diagnosis: Diagnosis) -> dict[str, Any]:
     fields = {name: value for name, value in vars(diagnosis).items() if name not in ("exhibits", "details")}
+    fields["findings"] = [{k: v for k, v in vars(f).items() if k != "explains"} for f in diagnosis.findings]
     return _strict(fields | {"layers": [_layer(layer) for layer in diagnosis.layers]} | diagnosis.details)
 
 

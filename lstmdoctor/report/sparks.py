@@ -18,7 +18,7 @@ def resample(values: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
 
 
 def sparkline(values: np.ndarray, width: int, low: float | None = None, high: float | None = None) -> str:
-    """One bar a column, scaled from `low` to `high`, by default the values' own range. A gap is not finite."""
+    """One bar a column, from `low` to `high`, by default the values' own range. NaN leaves a gap."""
     values = resample(np.asarray(values), width)
     finite = values[np.isfinite(values)]
     low = finite.min(initial=np.inf) if low is None else low

@@ -33,9 +33,8 @@ def print_report(diagnosis: Diagnosis, console: Console) -> None:
     console.print()
     if diagnosis.effective_context:
         steps = diagnosis.effective_context
-        wrapped(
-            console, f"Effective context: the last {steps:,} step{'s' * (steps > 1)} give the same answers."
-        )
+        last = f"last {steps:,} steps give" if steps > 1 else "last step gives"
+        wrapped(console, f"Effective context: the {last} the same answers as the whole sequence.")
     print_caveats(diagnosis, console)
 
 

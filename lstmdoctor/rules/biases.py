@@ -14,7 +14,6 @@ from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import attribute
 
 if TYPE_CHECKING:
-
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Weights
 

@@ -65,8 +65,12 @@ def arrange(findings: Iterable[Finding]) -> list[Finding]:
     findings = sorted(findings, key=lambda f: (-SEVERITY_RANK[f.severity], all_rules()[f.rule].depth))
     faults = list(dict.fromkeys(f.rule for f in findings if f.severity != "note"))
 
+    reversed_causes = {name: f.rule for f in findings for name in f.explains}
+
     def root(name: str) -> str:
         rule = all_rules()[name]
+        if name in reversed_causes or name in reversed_causes.values():
+            return reversed_causes.get(name, name)
         # A cause lies deeper than its symptom, so this cannot loop.
         for cause in faults if rule.symptom_of == ANY_CAUSE else rule.symptom_of:
             if cause in faults and all_rules()[cause].depth < rule.depth:

@@ -34,7 +34,9 @@ def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) ->
     found = []
     for total, gap in zip(totals, gaps, strict=True):
         size, mean = abs(float(gap.mean())), float(total.mean())
-        if not gap.any():  # both vectors were filled with one value, which may have been 0
+        if (
+            abs(gap).max() < _ROUNDING * spread
+        ):  # both vectors were filled with one value, which may have been 0
             filled = drawn and mean > max(2 * limits["smallest_fill"], 2 * total.std())
             found.append(mean if filled else 0.0)
         else:
@@ -59,7 +61,7 @@ def quarter_is_filled(weights: Weights, limits: Limits) -> bool:
 
 
 def is_unfilled(weights: Weights, slot: int, fill: float) -> bool:
-    """Whether a slice clearly lacks a fill of this size. Weight decay can wipe out the evidence either way."""
+    """Whether a slice clearly lacks a fill of this size. Weight decay can wipe out the evidence."""
     assert weights.biases is not None
     total, gap = (values[slot] for values in weights.biases)
     if _difference_tells(weights) and gap.std() > _ROUNDING:
@@ -72,7 +74,7 @@ def _difference_tells(weights: Weights) -> bool:
     assert weights.biases is not None
     total, gap = weights.biases
     untrained = gap.std(1).max() < _ROUNDING  # then even a zero vector is the initialisation's own
-    return bool(gap.any() and (untrained or ((total - gap).any() and (total + gap).any())))
+    return bool(abs(gap).max() > _ROUNDING and (untrained or ((total - gap).any() and (total + gap).any())))
 
 
 def _fills_in_sum(totals: list[np.ndarray], limits: Limits) -> list[float]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lstmdoctor.errors import Unavailable, optional
+from lstmdoctor.errors import Unavailable
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import number
 
 if TYPE_CHECKING:
+    from lstmdoctor.measure.activity import Activity
     from lstmdoctor.measure.exam import Exam
+    from lstmdoctor.measure.weights import Weights
 
 _UPSTREAM = (
     "gate-order",
@@ -40,39 +42,53 @@ _UPSTREAM = (
     depth=30,
     symptom_of=(*_UPSTREAM, "loss-diverged"),
     thresholds={
-        "pinned": Threshold(0.6, "With a poor score. One gate of a real working model has 0.51."),
-        "certain": Threshold(0.9, "With swollen weights, enough without a score."),
+        "pinned": Threshold(0.6, "Enough in a model that is poor or outdone; working ones reach 0.75."),
+        "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
         "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
+        "drive": Threshold(15.0, "The input's share of the pre-activations; working models stay below 7."),
     },
 )
 def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    growth = {weights.layer.name: weights.recurrent.growth for weights in exam.weights}
-    suspects = {name: each for name, each in exam.activity.items() if each.pinned > limits["pinned"]}
-    gain = optional(lambda: harm.gain(exam))
-    hurt = bool(suspects) and gain is not None and (gain < harm.LITTLE_GAIN or harm.is_outdone(exam))
-    for name, activity in suspects.items():
-        swollen = growth[name] > limits["swollen"]
-        certain = (
-            swollen and activity.pinned > limits["certain"] and (gain is None or gain < harm.EXCELLENT_GAIN)
-        )
-        if not (hurt or certain):
+    by_name = {weights.layer.name: weights for weights in exam.weights}
+    for name, activity in exam.activity.items():
+        if activity.pinned <= limits["pinned"]:
             continue
-        message = f"{activity.pinned:.0%} of gate values are within 0.01 of 0 or 1"
-        if growth[name] > limits["swollen"] / 4:
-            message += f", and the recurrent weights are {growth[name]:.0f} times their initial size"
-            fix = (
-                "The learning rate was too high. Divide it by 10 (Adam usually wants 0.001), clip the "
-                "gradient norm at 1, and retrain from a fresh start."
-            )
+        weights, hurt = by_name[name], harm.is_hurt(exam)
+        growth = weights.recurrent.growth
+        extreme = growth > limits["swollen"] or activity.drive > limits["drive"]
+        heavy = activity.pinned > limits["certain"]
+        if heavy and extreme:
+            accused = harm.gain_below(exam, harm.EXCELLENT_GAIN)
+        elif heavy or extreme:
+            accused = harm.gain(exam) < 0.5
         else:
-            fix = (
-                "Check the size of the layer's inputs and of its initial weights and biases, lower the "
-                "learning rate, and retrain."
-            )
-        evidence = {"share": activity.pinned, "weight_growth": growth[name]}
-        yield Finding("error" if hurt else "warning", name, message, fix, evidence, retrain=True)
-    if suspects and gain is None:
-        harm.gain(exam)  # skipped, with the reason
+            accused = activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
+        if hurt or accused:
+            message = f"{activity.pinned:.0%} of gate values are within 0.01 of 0 or 1"
+            message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
+            evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
+            fix = _saturation_fix(weights, activity)
+            yield Finding("error" if hurt else "warning", name, message, fix, evidence, retrain=True)
+
+
+def _saturation_fix(weights: Weights, activity: Activity) -> str:
+    """The weights tell the causes apart: training swells both matrices, and a wide input neither."""
+    recurrent, given = weights.recurrent.growth, weights.input.growth
+    if recurrent > 5 * max(given, 1):
+        return (
+            "The recurrent weights started too large. Initialise them orthogonally, or by default, and "
+            "retrain."
+        )
+    if max(recurrent, given) > 5:
+        return (
+            "The learning rate was too high. Divide it by 10 or more (Adam usually wants 0.001), clip the "
+            "gradient norm at 1, and retrain from a fresh start."
+        )
+    return (
+        f"The layer's {weights.layer.input_size} inputs add up to pre-activations of size "
+        f"{number(activity.drive)}. Standardise them or widen the state, check the initial biases, and "
+        "retrain."
+    )
 
 
 @Rule(
@@ -97,7 +113,9 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     for name, activity in exam.activity.items():
         keep = cells[name].keep_gate
         if keep and activity.response[keep] < limits["response"] and activity.pinned < 0.6:
-            if not harm.fails_with_any_head(exam):
+            # Where training did move the weights and the target is in the state, the fault is further on.
+            trained = all(weights.recurrent.growth > 1.05 for weights in exam.weights)
+            if not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
                 return
             flat = [gate for gate, response in activity.response.items() if response < limits["response"]]
             means = ", ".join(
@@ -182,7 +200,13 @@ def _in_the_head(exam: Exam) -> Finding:
             "zeros"
         )
         fix = "Remove a ReLU on the output, or use LeakyReLU inside the head, then retrain."
-        return Finding("error", variation.dead_linear, message, fix, evidence, retrain=True)
+        blocked = (
+            "untrained-weights",
+            "flat-gates",
+            "unused-layer",
+            "short-memory",
+        )  # no gradient gets past it
+        return Finding("error", variation.dead_linear, message, fix, evidence, retrain=True, explains=blocked)
     message = (
         f"the states vary, but the predictions have only {number(100 * variation.spread)}% of the targets' "
         "spread"

@@ -22,13 +22,12 @@ ADD_MODEL = "add --model FILE:CLASS"
 
 
 def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
-    gains = [measure.gain for measure in skill.measures]
-    if not gains or skill.samples < FEWEST_SAMPLES > len(skill.baseline_answers) / 20:
+    if not skill.measures or skill.samples < FEWEST_SAMPLES:
         return "unknown"
-    if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in gains):
+    if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
-    hopeless = all(gain.value + 1.645 * gain.stderr < LITTLE_GAIN for gain in gains[:1])
-    trifling = all(gain.z < SURE or gain.value < USEFUL_GAIN / 3 for gain in gains)
+    hopeless = skill.gains[0].value + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
+    trifling = all(m.gain.z < SURE or m.gain.value < USEFUL_GAIN / 3 for m in skill.measures)
     return "no" if hopeless and trifling else "unknown"
 
 
@@ -58,7 +57,7 @@ def gain(exam: Exam) -> float:
         raise Unavailable(
             f"{', '.join(exam.rebuilt.plan.unused[:3])} could not be placed in the head ({ADD_MODEL})"
         )
-    return max(measure.gain.value for measure in skill.measures)
+    return max(each.value for each in skill.gains)
 
 
 def is_poor(exam: Exam) -> bool:
@@ -74,6 +73,17 @@ def is_outdone(exam: Exam) -> bool:
     """A linear fit on the mean of the inputs does clearly better."""
     fit = optional(lambda: exam.pooled_input_fit)
     return fit is not None and fit.lead > SURE and fit.skill.gain > fit.model_skill.gain + USEFUL_GAIN
+
+
+def is_hurt(exam: Exam) -> bool:
+    """Poor or outdone. False where that cannot be told."""
+    return bool(optional(lambda: is_poor(exam) or is_outdone(exam)))
+
+
+def gain_below(exam: Exam, level: float) -> bool:
+    """True without a score too: use it beside evidence that is strong enough alone."""
+    found = optional(lambda: gain(exam))
+    return found is None or found < level
 
 
 def state_is_informative(exam: Exam) -> bool:
@@ -96,6 +106,6 @@ def fails_with_any_head(exam: Exam) -> bool:
 
 
 def forgets_early(exam: Exam, floor: float = 0.01, share: float = 0.5) -> bool:
-    """In every layer, both the gradient and the product of forget gates fade before `share` of the sequence."""
+    """In every layer, the gradient and the product of forget gates fade within `share` of the sequence."""
     memories = exam.memory.values()
     return all(max(memory.reach(floor)) < share * len(memory.gradient) for memory in memories)

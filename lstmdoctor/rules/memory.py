@@ -48,7 +48,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     if not (harm.is_poor(exam) or harm.is_outdone(exam)) or harm.state_is_informative(exam):
         return
-    context = exam.context
+    context = exam.truncation.context
     if context.steps > limits["share"] * context.typical_length:
         return
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
@@ -90,15 +90,24 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "learning rate, and retrain.",
     depth=32,
     symptom_of=(*_UPSTREAM, "stale-gradients"),
-    thresholds={"growth": Threshold(100.0, "Working models stay within a few times the gradient at lag 0.")},
+    thresholds={
+        "growth": Threshold(10.0, "Most working models stay below twice the gradient at lag 0."),
+        "weights": Threshold(
+            8.0, "The size of weight_hh, over its default, that makes chaos the likely cause."
+        ),
+    },
 )
 def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    sizes = {weights.layer.name: weights.recurrent.growth for weights in exam.weights}
     for name, memory in exam.memory.items():
         growth, lag = memory.growth
-        if growth > limits["growth"]:
-            gain = optional(lambda: harm.gain(exam))
-            hurt = gain is not None and (gain < harm.LITTLE_GAIN or harm.is_outdone(exam))
-            suspect = growth > limits["growth"] ** 2 and (gain is None or gain < harm.EXCELLENT_GAIN)
+        large, steep = sizes[name] > limits["weights"], growth > limits["growth"] ** 2
+        if steep or (large and growth > limits["growth"]):
+            hurt = harm.is_hurt(exam)
+            if growth > limits["growth"] ** 4 or (large and steep):
+                suspect = harm.gain_below(exam, harm.EXCELLENT_GAIN)
+            else:
+                suspect = large and harm.gain(exam) < 0.6
             yield Finding(
                 "error" if hurt else "warning" if suspect else "note",
                 name,
@@ -117,14 +126,14 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "The cell grows without bound, and errors grow with it",
     means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer "
     "responds. It shows on sequences longer than those seen in training.",
-    measured="The size of c by step must keep rising, and the loss late in the sequence, or on the longest "
-    "sequences, must be significantly larger than early on or on the shortest.",
+    measured="The size of c by step must keep rising. The loss must also be significantly lower on the "
+    "last few steps alone, or early in the sequence, or on the shortest sequences.",
     fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
     fix="Train on sequences as long as those in use, or reset the state at the training length.",
     depth=40,
     symptom_of=_UPSTREAM,
     thresholds={
-        "size": Threshold(10.0, "The root mean square of c; tanh is flat beyond 3."),
+        "size": Threshold(8.0, "The root mean square of c; tanh is flat beyond 3."),
         "worsening": Threshold(2.0, "The late loss over the early loss."),
     },
 )
@@ -136,17 +145,23 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
         middle, end = float(sizes[len(sizes) // 2]), float(sizes[-1])
         if end < limits["size"] or end < 1.4 * middle:
             continue
-        trend = exam.loss_trend
-        if trend.z > 3 and trend.late > limits["worsening"] * trend.early and trend.late_gain < 0.5:
-            yield Finding(
-                "error",
-                name,
-                f"|c| keeps rising, to {number(end)} at step {len(sizes):,}, and the loss with it, from "
-                f"{number(trend.early)} to {number(trend.late)}",
-                "Train on sequences as long as these, or reset the state at the length used in training.",
-                {"cell_size": end, "early_loss": trend.early, "late_loss": trend.late},
-                retrain=True,
+        message = f"|c| keeps rising, to {number(end)} at step {len(sizes):,}"
+        shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
+        if shorter and shorter.lead > 3 and shorter.whole_loss > limits["worsening"] * shorter.loss:
+            early, late = shorter.loss, shorter.whole_loss
+            message += (
+                f"; the loss is {number(late)}, but {number(early)} on the last {shorter.steps} steps alone"
             )
+        elif (
+            trend and trend.z > 3 and trend.late > limits["worsening"] * trend.early and trend.late_gain < 0.5
+        ):
+            early, late = trend.early, trend.late
+            message += f", and the loss with it, from {number(early)} to {number(late)}"
+        else:
+            harm.gain(exam)  # skips the rule where there is no score
+            continue
+        fix = "Train on sequences as long as these, or cut them to the length used in training."
+        yield Finding("error", name, message, fix, {"cell_size": end, "early_loss": early, "late_loss": late})
 
 
 @Rule(
@@ -173,7 +188,7 @@ def long_sequences(exam: Exam, limits: Limits) -> Iterator[Finding]:
         message = f"95% of the sequences have at most {usual:,} steps, but the longest has {longest:,}"
         yield Finding("note", "input", message, f"Truncate at {usual:,} steps, or batch by length.", evidence)
     elif longest > limits["steps"]:
-        context = optional(lambda: exam.context)
+        context = optional(lambda: exam.truncation.context)
         used = (
             f"; the last {context.steps} decide the answer" if context and 2 * context.steps < longest else ""
         )

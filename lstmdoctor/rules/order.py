@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lstmdoctor.cells import FRAMEWORKS, GRU, LSTM, Cell
-from lstmdoctor.errors import Unavailable
+from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.fills import filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.training_marks import recurrence_untrained
 from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
@@ -36,8 +37,11 @@ def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
     The three weights come from a logistic fit on the benchmark's calibration models.
     """
     odds = np.zeros(len(module[0].layer.cell.slices))
-    for weights in module:
+    # Without a trained recurrence the forget gate has had no gradient, and would pass for the candidate.
+    for weights in (each for each in module if not recurrence_untrained(each)):
         alike, same_sign = weights.row_likeness
+        if weights.slice_scores.max() < 3.5 and same_sign.max() < 4:  # no more than chance gives
+            continue
         odds += 1.1 * np.log(alike + 1e-3) - 0.7 * np.arcsinh(same_sign) - 1.4 * weights.slice_scores
     return odds
 
@@ -117,9 +121,13 @@ def _plausible(module: list[Weights], least_odds: float) -> list[str]:
 
 
 def _from_weights(module: list[Weights], least_odds: float) -> Iterator[Finding]:
-    orders = _plausible(module, least_odds)
-    # A bias on every slice, the candidate's too, breaks the symmetry that the test rests on.
-    if LSTM.letters in orders or all(filled_slots(module)):
+    orders, filled = _plausible(module, least_odds), filled_slots(module)
+    # A bias that was put on the candidate breaks the symmetry that the test rests on.
+    if (
+        LSTM.letters in orders
+        or all(filled)
+        or (filled[2] and max(np.ptp(w.slice_scores) for w in module) < 1)
+    ):
         return
     slots = " or ".join(sorted({str(order.index("g") + 1) for order in orders}))
     scores = " ".join(f"{score:.1f}" for score in max((w.slice_scores for w in module), key=np.ptp))
@@ -154,6 +162,10 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     if not large or best.lead_over(as_is) < lead or gained < (0 if agrees else 0.02):
         return []
     if harm.verdict_on(best.skill) != "yes":
+        return []
+    # Another order can help merely by forgetting sooner, in a model that is run on too long a sequence.
+    shorter = None if agrees else optional(lambda: exam.truncation.best)
+    if shorter and shorter.lead > lead and shorter.gain > best.skill.gain:
         return []
 
     tied = list(dict.fromkeys(t.reading[0] for t in trials.others if t.reading and best.lead_over(t) < 2))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
@@ -67,7 +69,7 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         mean, std = inputs.mean, inputs.std
     sizes = (mean**2 + std**2) ** 0.5
     worst = int(sizes.argmax())
-    hurt = gain is not None and (gain < harm.LITTLE_GAIN or harm.is_outdone(exam))
+    hurt = harm.is_hurt(exam)
     evidence = {
         "feature": worst,
         "mean": mean[worst],
@@ -82,7 +84,11 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         1 + hurt
     ):
         severity: Severity = "error" if hurt else "note"
-        if not hurt and first.pinned > limits["pinned"] and (gain is None or gain < harm.EXCELLENT_GAIN):
+        if (
+            not hurt
+            and first.pinned > limits["pinned"]
+            and harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
+        ):
             severity = "warning"
         message = f"{described}; in {name}, {first.pinned:.0%} of gate values are within 0.01 of 0 or 1"
         yield Finding(severity, "input", message, fix, evidence, retrain=True)
@@ -91,7 +97,7 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     ):
         if gain is None:
             raise Unavailable("the features are tiny, and it needs labels to tell whether that hurts")
-        if hurt:
+        if hurt or gain < 0.5:
             message = (
                 f"no feature has a std above {number(std.max())}, which moves the gates by "
                 f"{first.drive_spread / 4:.1g}"
@@ -129,10 +135,14 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
     missed = float(((targets < low - slack) | (targets > high + slack)).mean())
     if (targets**2).mean() ** 0.5 < limits["size"] or missed < limits["missed"]:
         return
-    straining = variation.reach is not None and max(-low, high) > 0.7 * max(
-        -variation.reach[0], variation.reach[1]
+    reach = variation.reach
+    straining = reach is not None and max(-low, high) > 0.7 * max(-reach[0], reach[1])
+    capped = (
+        max(np.isclose(predicted, end, 0, 0.02 * (high - low)).mean() for end in (low, high))
+        > limits["missed"]
     )
-    if not (straining or harm.is_poor(exam)):
+    roomy = reach is not None and reach[0] < targets.min() and targets.max() < reach[1] and not capped
+    if roomy or not (straining or harm.is_hurt(exam) or (capped and harm.gain(exam) < 0.7)):
         return
     message = (
         f"the targets run from {number(targets.min())} to {number(targets.max())}, "

@@ -62,7 +62,9 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
     explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
-    if effect.moved < limits["moved"] or not explained:
+    if not explained or (
+        effect.moved < limits["moved"] and not (effect.route and effect.noise > limits["moved"])
+    ):
         return
     message = (
         f"{_ROUTES[effect.route]}: {effect.changed:,} of {effect.compared:,} predictions change when the "
@@ -88,20 +90,22 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
 
 
 def _untold(exam: Exam) -> None:
-    """A rebuilt model that reads the true end is cleared only if the padded position fits clearly worse."""
-    rival = exam.guessed.rival
-    if exam.options.readout or (exam.rebuilt and exam.rebuilt.recorded_readout):
-        return
-    if exam.guessed.guess.readout == "steps" and exam.rebuilt and not exam.rebuilt.bidirectional:
+    """A checkpoint can show that the padding is read, but never that it is not."""
+    assert exam.rebuilt is not None
+    rival, stepwise = exam.guessed.rival, exam.guessed.guess.readout == "steps"
+    if exam.options.readout or exam.rebuilt.recorded_readout or (stepwise and not exam.rebuilt.bidirectional):
         return
     if rival is None:
         raise Unavailable(f"a checkpoint does not show whether the padding is read ({harm.ADD_MODEL})")
-    if rival.lead > -harm.SURE:
+    if rival.lead < -harm.SURE:
         raise Unavailable(
-            "the head fits the padded position as well as the true end; if the model does not pack its "
-            f"input, {rival.changed:,} of {rival.compared:,} predictions depend on the padding "
-            f"({harm.ADD_MODEL})"
+            f"the head fits the true end best, but only the code can rule it out ({harm.ADD_MODEL})"
         )
+    raise Unavailable(
+        "the head fits the padded position about as well as the true end; if the model does not pack its "
+        f"input, {rival.changed:,} of {rival.compared:,} predictions depend on the padding "
+        f"({harm.ADD_MODEL})"
+    )
 
 
 def _padding_fix(effect: PaddingEffect, layer: Layer) -> str:

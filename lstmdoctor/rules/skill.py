@@ -70,6 +70,8 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "unscaled-target",
         "padded-readout",
         "saturated-gates",
+        "untrained-weights",
+        "cell-growth",
     ),
     thresholds={
         "saving": Threshold(
@@ -83,7 +85,7 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     copy = exam.persistence
     if copy is None or copy.saved.value > limits["saving"] or copy.tracking < limits["tracking"]:
         return
-    if exam.skill.samples < 3 * harm.FEWEST_SAMPLES > len(copy.answers):
+    if len(copy.answers) < 3 * harm.FEWEST_SAMPLES:
         raise Unavailable("too few samples to compare with repeating the last value")
     guessed = exam.rebuilt is not None or exam.data.scaling == "fitted"
     if copy.foresight > limits["foresight"] and (guessed or copy.saved.value < -1):

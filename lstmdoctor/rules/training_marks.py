@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
-from lstmdoctor.results import Finding
+from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import attribute, number
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.weights import Matrix, Weights
 
 _ROUNDING = 1.004  # of bfloat16
+_GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
 _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 
@@ -27,13 +28,17 @@ def _as_drawn(matrix: Matrix, fewest: int) -> bool:
     return within_default or (matrix.entries >= 3000 and abs(matrix.largest / matrix.growth - 1) < 0.03)
 
 
+def recurrence_untrained(weights: Weights) -> bool:
+    # Only plain RNNs are kept orthogonal on purpose.
+    orthogonal = weights.layer.cell.kind != "rnn" and weights.orthogonality_error < 1e-5
+    return _as_drawn(weights.recurrent, 192) or orthogonal or weights.recurrent.growth < _GONE
+
+
 def _untouched(weights: Weights, limits: Limits) -> list[str]:
-    recurrent = _as_drawn(weights.recurrent, 192) or weights.orthogonality_error < 1e-5
-    recurrent &= weights.layer.cell.kind != "rnn" or weights.orthogonality_error >= 1e-5
+    recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= _GONE
     if not recurrent and weights.slice_scores.max() > limits["correlation"]:
         return []
-    given = _as_drawn(weights.input, 32 if recurrent else 1000)
-    return ["weight_ih"] * given + ["weight_hh"] * recurrent
+    return ["weight_ih"] * _as_drawn(weights.input, 32 if recurrent else 1000) + ["weight_hh"] * recurrent
 
 
 @Rule(
@@ -71,7 +76,7 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     every = [weights for module in exam.modules.values() for weights in module]
     untouched = {weights: _untouched(weights, limits) for weights in every}
     poor = optional(lambda: harm.is_poor(exam))
-    severity = "error" if poor else "warning"
+    severity: Severity = "error" if poor else "warning"
     for weights, parts in untouched.items():
         layer, evidence = (
             weights.layer,
@@ -100,9 +105,7 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "Check that the layer's output is used, that the optimizer has its parameters, and that "
                 "the checkpoint was saved after training."
             )
-        elif max(weights.recurrent.growth, 0 if poor is False else -1) < limits["decayed"] and (
-            poor is not False
-        ):
+        elif weights.recurrent.growth < (_GONE if poor is False else limits["decayed"]):
             message = f"weight_hh has decayed to {number(weights.recurrent.growth)} of its initial size"
             fix = (
                 "Lower the weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then "
