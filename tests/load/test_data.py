@@ -123,6 +123,10 @@ def test_shapes_are_fitted_to_the_model(shape, features, fitted):
     assert read(torch.randn(shape), features=features).x.shape == fitted
 
 
+def test_an_embedding_may_serve_a_side_input():
+    assert read({"x": X, "station": Y}, vocabulary_size=4).extras.keys() == {"station"}
+
+
 def test_number_types():
     ids = np.arange(1.0, 13).reshape(3, 4)
     assert read(ids, vocabulary_size=13).x.dtype == read(ids.astype("u2")).x.dtype == np.int64
@@ -147,7 +151,7 @@ def test_targets():
     ("source", "expects", "cause"),
     [
         (X, {"features": 5}, r"takes 5 features per step, but x has shape \(12, 9, 4\)"),
-        (X, {"vocabulary_size": 5}, "takes token ids"),
+        (X, {"vocabulary_size": 5, "outputs": 2}, "takes token ids"),
         (X[..., 0], {"vocabulary_size": 5}, "fractions"),
         ([[1, 7]], {"vocabulary_size": 5}, "token id 7.*0 to 4"),
         ((X, Y[:5]), {}, "12 sequences, but y"),

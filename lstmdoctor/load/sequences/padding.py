@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmdoctor.load.sequences.columns import Column, blocks_of, kind_of, release, shape_of, widths_of
+from lstmdoctor.load.sequences.columns import Column, blocks_of, release, shape_of, widths_of
 from lstmdoctor.options import SEED, Options, Side
 
 SIDES: tuple[Side, ...] = ("right", "left")  # on a tie, the first
@@ -19,6 +19,7 @@ MAX_INSIDE_TOKENS = 0.25
 MAX_INSIDE_FLOATS = 0.05
 MIN_PADDED_ROWS = 0.1  # fewer are a sensor's dropouts or missing values
 MIN_LONG_RUNS = 1 / 3  # "." and EOS come singly, while padding comes in runs
+MIN_SURPRISE = 30  # in nats: among a few rows, some token always happens to repeat at one end
 MIN_JUMP = 0.25  # a signal that settles at a limit gets there gradually; padding starts with a jump
 
 
@@ -54,8 +55,6 @@ def find_padding(x: Column, options: Options, known: np.ndarray | None) -> Paddi
                 found.append(padding)
     if not found and (options.pad_side or options.pad_value is not None):
         found = [Padding(side, usual) for side in sides_of(options)]
-    elif found and kind_of(x) == "f" and _slides(x):
-        return None
     return max(found, key=lambda padding: int(runs_of(rows, padding).sum()), default=None)
 
 
@@ -172,22 +171,27 @@ def _is_padding(rows: list[np.ndarray], padding: Padding, meant: bool) -> bool:
         return False
     if (runs[runs > 0] > 1).mean() < MIN_LONG_RUNS and not (zero and not inside and rows[0][0].size > 1):
         return False
-    return tokens or zero or not np.isfinite(padding.step).all() or _jumps(rows, runs, padding)
-
-
-def _jumps(rows: list[np.ndarray], runs: np.ndarray, padding: Padding) -> bool:
-    shares = []
-    for row, run in zip(rows, runs, strict=True):
-        if run:
-            real = (row if padding.side == "right" else row[::-1])[:-run].astype(float)
-            distance = np.abs(real - padding.step).reshape(len(real), -1).sum(1)
-            shares.append(distance[-1] / distance.mean())
-    return bool(np.median(shares) >= MIN_JUMP)
-
-
-def _slides(x: Column) -> bool:
-    """Whether the rows are overlapping windows of one series, whose ends are as real as the rest."""
-    if isinstance(x, list) or len(x) < 3 or x.shape[1] < 4:
+    if not zero and runs.sum() * -np.log(inside + 1 / widths.sum()) < MIN_SURPRISE:
         return False
-    starts = np.linspace(0, len(x) - 2, 8).astype(int)
-    return all(np.array_equal(x[i, 1:], x[i + 1, :-1], equal_nan=True) for i in starts)
+    if tokens:
+        return True
+    turn = 1 if padding.side == "right" else -1
+    reals = [row[::turn][:-run] for row, run in zip(rows, runs, strict=True) if run]
+    return not _one_stop(reals) and (
+        zero or not np.isfinite(padding.step).all() or _jumps(reals, padding.step)
+    )
+
+
+def _jumps(reals: list[np.ndarray], step: np.ndarray) -> bool:
+    distances = [np.abs(real.astype(float) - step).reshape(len(real), -1).sum(1) for real in reals]
+    return not np.median([distance[-1] / distance.mean() for distance in distances]) < MIN_JUMP
+
+
+def _one_stop(reals: list[np.ndarray]) -> bool:
+    """Whether these are windows of one series that comes to rest, all cut off at the same few values."""
+    ends = [real[-3:] for real in reals if len(real) >= 3]
+    return (
+        len(ends) > 1
+        and bool(np.ptp(ends[0], axis=0).any())
+        and all(np.array_equal(end, ends[0]) for end in ends)
+    )

@@ -60,7 +60,8 @@ def fit_input(x: Column, expects: Expects, notes: list[str]) -> Column:
         notes.append("the data is one sequence (cut it up with --window)")
     if expects.vocabulary_size and shape[2:] in ((), (1,)):
         return _token_ids(x, expects.vocabulary_size)
-    if expects.vocabulary_size and kind_of(x) == "f" and shape[-1] != expects.features:
+    # Unless the model is known from end to end, its embedding may be for a side input, such as a station id.
+    if expects.vocabulary_size and expects.outputs and kind_of(x) == "f" and shape[-1] != expects.features:
         raise InputError(f"the model takes token ids as (sequences, steps), but x has shape {shape}")
     if expects.features:
         x = _with_features(x, expects.features, notes)

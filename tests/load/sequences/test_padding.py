@@ -117,8 +117,9 @@ def unpadded_data(seed):
 @pytest.mark.parametrize("name", unpadded_data(0))
 def test_real_values_are_not_padding(name):
     for seed in range(5):
-        data = read(unpadded_data(seed)[name])
-        assert not data.padded and not data.notes
+        x = unpadded_data(seed)[name]
+        for data in (read(x), read(np.random.default_rng(seed).permutation(x)[:30])):
+            assert not data.padded and not data.notes
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
