@@ -9,6 +9,7 @@ from numbers import Real
 from pathlib import Path
 
 from lstmdoctor.errors import InputError
+from lstmdoctor.load.writing import writing
 from lstmdoctor.results import SEVERITY_RANK, Diagnosis, Finding, Skipped
 
 MARK, VERSION = "lstmdoctor_baseline", 1
@@ -68,16 +69,12 @@ class Baseline:
         self.entries |= {self._key(diagnosis): _entry(diagnosis) for diagnosis in diagnoses}
         content = {MARK: VERSION, "checkpoints": {key: asdict(e) for key, e in sorted(self.entries.items())}}
         target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", newline="\n")
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from error
+        with writing(target) as file:
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
     def _key(self, diagnosis: Diagnosis) -> str:
         return Path(os.path.relpath(diagnosis.source, self.path.parent)).as_posix()

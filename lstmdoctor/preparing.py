@@ -18,8 +18,9 @@ from lstmdoctor.load.data import read_data
 from lstmdoctor.load.layers import Layer, layers_in, layers_of
 from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Checkpoint, Data, Expects
+from lstmdoctor.load.seeding import seeded
 from lstmdoctor.measure.bare import adapted
-from lstmdoctor.measure.borrow import borrowed, seeded
+from lstmdoctor.measure.borrow import borrowed
 from lstmdoctor.measure.devices import choose_device, full_precision
 from lstmdoctor.measure.exam import Exam
 from lstmdoctor.measure.sampling import MOST
@@ -59,6 +60,8 @@ class Subject:
             return draft(self.checkpoint, self.layers).expects(self.checkpoint)
         assert self.module is not None
         tables = [module for module in self.module.modules() if isinstance(module, nn.Embedding)]
+        # One that is narrower than the layer's input is for a side input, such as a station id.
+        tables = [table for table in tables if table.embedding_dim >= self.layers[0].input_size]
         size, pad_id = (tables[0].num_embeddings, tables[0].padding_idx) if len(tables) == 1 else (None, None)
         scalers = (self.checkpoint.scaler, self.checkpoint.target_scaler) if self.checkpoint else (None, None)
         return Expects(None, size, pad_id, None, *scalers)

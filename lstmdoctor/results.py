@@ -147,11 +147,6 @@ class Diagnosis:
     exhibits: Exhibits = field(default_factory=Exhibits)
     details: dict[str, Any] = field(default_factory=dict)  # a command's own fields for the JSON report
 
-    def fails(self, fail_on: str) -> bool:
-        return fail_on != "never" and any(
-            SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[fail_on] for finding in self.findings
-        )
-
 
 @dataclass(frozen=True)
 class Unexamined:

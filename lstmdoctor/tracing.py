@@ -17,6 +17,7 @@ from lstmdoctor.load.blueprint import draft
 from lstmdoctor.load.data import read_data, stream_data
 from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Data
+from lstmdoctor.load.writing import writing
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.bare import adapted, is_bare, run_bare
 from lstmdoctor.measure.borrow import borrowed
@@ -147,11 +148,8 @@ def export_traces(path: Path, checkpoint: Path, source: Path, options: Options) 
             traced = recording.trace(exam.data.steps)
             for gate, values in (traced.values | {"real": traced.real}).items():
                 arrays[f"{name}.{gate}"] = values[: len(rows)].cpu().numpy()
-    try:
-        with path.open("wb") as file:
-            np.savez(file, **arrays)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path) as file:
+        np.savez(file, **arrays)
     return path
 
 

@@ -38,7 +38,7 @@ class Answers:
         return Answers(*(getattr(self, field.name)[kept] for field in fields(self)))
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
-        """Sums within each sequence, as its steps are not independent; or within stretches of a few long ones."""
+        """Sums within each sequence, whose steps are not independent; or within stretches of a few."""
         groups = self.row
         if len(groups) >= 400 and np.count_nonzero(np.bincount(groups)) < 20:
             groups = np.arange(len(groups)) * 20 // len(groups)

@@ -1,6 +1,5 @@
 """Runs a caller's model and hands it back as it was."""
 
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lstmdoctor.options import SEED
+from lstmdoctor.load.seeding import seeded
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 _TABLE = 1000  # a container with more entries is a vocabulary or the like, and is not searched for state
@@ -125,29 +124,6 @@ class Snapshot:
 
         self.tensors.append(tensor)
         self._undo.append(undo)
-
-
-@contextmanager
-def seeded(seed: int = SEED) -> Iterator[None]:
-    """Seeds Python, NumPy and torch, and puts their generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    if torch.backends.mps.is_available():
-        generators.append(torch.mps._get_default_mps_generator())
-    states = [generator.get_state() for generator in generators]
-    try:
-        random.seed(seed)
-        np.random.seed(seed)
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 @contextmanager

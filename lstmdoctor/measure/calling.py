@@ -15,6 +15,7 @@ from lstmdoctor.load.user_code import OnDevice
 from lstmdoctor.measure.borrow import Snapshot
 from lstmdoctor.measure.conventions import Convention, call_maker, role_of, state_maker
 from lstmdoctor.measure.outputs import Arrange, arrangement, main_output, pad_steps
+from lstmdoctor.measure.sampling import last_steps
 
 FORCING_RATIO = re.compile(r"teacher_?forc\w*|tf_ratio")
 
@@ -47,6 +48,7 @@ class Call:
     arrange: Arrange | None = None
     shape: tuple[int, ...] = field(default=())  # of one row's output
     per_step: bool = False
+    by_length: bool = False  # the padding is ours and the model cannot be told of it, so it must see none
 
     def learn(self, sample: Batch) -> None:
         """Tries the convention on a batch whose first two rows are the longest sequence."""
@@ -69,6 +71,8 @@ class Call:
             return torch.cat(
                 [self._alone(rows_of(batch, slice(i, i + 1)), keep_state) for i in range(len(batch.x))]
             )
+        if self.by_length and not batch.real.all():
+            return self._in_groups(batch, keep_state)
         batch, order = self._sorted(batch)
         returned = self._run(batch, keep_state)
         if self.unchecked:
@@ -90,6 +94,14 @@ class Call:
             return batch, None
         order = batch.lengths.argsort(descending=True, stable=True)
         return rows_of(batch, order), order
+
+    def _in_groups(self, batch: Batch, keep_state: bool) -> Tensor:
+        outputs, steps = [], batch.real.shape[1]
+        for length in batch.lengths.unique().tolist():
+            output = self(last_steps(rows_of(batch, batch.lengths == length), length), keep_state)
+            per_step = self.per_step if self.arrange else output.ndim > 2
+            outputs.append(pad_steps(output, steps) if per_step else output)
+        return torch.cat(outputs)[batch.lengths.argsort(stable=True).argsort()]
 
     def _alone(self, row: Batch, keep_state: bool) -> Tensor:
         """A model for single sequences has never seen padding."""

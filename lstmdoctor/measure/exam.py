@@ -229,9 +229,10 @@ class Exam:
 
     @fact
     def copes_with_gaps(self) -> bool:
-        """Whether the user's own model gives finite outputs for the sequences that hold NaN."""
-        rows = np.resize(self.inputs.non_finite_rows, 4)
-        return self.own and bool(optional(lambda: self.run(self.data.batch(rows)).isfinite().all()))
+        """Whether the user's own model fills in NaN and inf before they reach a recurrent layer."""
+        batch = self.data.batch(np.resize(self.inputs.non_finite_rows, 4))
+        recorded = optional(lambda: self.record(batch)) if self.own else None
+        return bool(recorded and all(each["x"].isfinite().all() for each in recorded.values()))
 
     @fact
     def padding(self) -> padding.PaddingEffect:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lstmdoctor.load.records import Batch, Data
-from lstmdoctor.measure.borrow import seeded
+from lstmdoctor.load.seeding import seeded
 from lstmdoctor.options import SEED
 
 

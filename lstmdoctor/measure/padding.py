@@ -157,11 +157,10 @@ def drift(exam: Exam) -> Curve | None:
     room = real.shape[1] - 1 - ends
     if recording.sweeps[0].packed or not room.any():
         return None
-    padded_steps = torch.arange(int(room[room > 0].float().quantile(0.75)) + 1)
-    later = hidden[
-        torch.arange(len(real))[:, None], (ends[:, None] + padded_steps).clamp_max(real.shape[1] - 1)
-    ]
+    # The same sequences at every point of the curve
+    kept = room >= room[room > 0].median()
+    real, hidden, ends = real[kept], hidden[kept], ends[kept]
+    padded_steps = torch.arange(int(room[kept].min()) + 1)
+    later = hidden[torch.arange(len(real))[:, None], ends[:, None] + padded_steps]
     distance = (later - later[:, :1]).norm(dim=2) / later[:, :1].norm(dim=2).clamp_min(1e-12)
-    return Curve(
-        padded_steps.numpy(), distance.masked_fill(padded_steps > room[:, None], torch.nan).nanmean(0).numpy()
-    )
+    return Curve(padded_steps.numpy(), distance.mean(0).numpy())

@@ -14,13 +14,16 @@ from torch import Tensor, nn
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Batch, Data
+from lstmdoctor.load.seeding import seeded
 from lstmdoctor.measure import doubts
-from lstmdoctor.measure.borrow import Snapshot, seeded
+from lstmdoctor.measure.borrow import Snapshot
 from lstmdoctor.measure.calling import Call
 from lstmdoctor.measure.conventions import PLAIN, Arguments, Choice, Convention, Form, forms, role_of
 from lstmdoctor.measure.experiments import spread_rows
 from lstmdoctor.measure.failures import WRONG_DEVICE, PackingFailed, explained, packing_cause
 from lstmdoctor.measure.state import state_like
+
+_KNOW_PADDING = {"lengths", "mask", "dict"}
 
 
 class Runner:
@@ -65,7 +68,7 @@ class Runner:
     @property
     def takes_lengths(self) -> bool:
         """Whether the model is told where the padding is, by lengths or by a mask."""
-        return bool(self.call.convention.roles & {"lengths", "mask", "dict"})
+        return bool(self.call.convention.roles & _KNOW_PADDING)
 
     @property
     def takes_targets(self) -> bool:
@@ -78,6 +81,11 @@ class Runner:
 
     @cached_property
     def call(self) -> Call:
+        call = self._found_call()
+        call.by_length = self.data.ragged and not call.convention.roles & _KNOW_PADDING
+        return call
+
+    def _found_call(self) -> Call:
         if self._forward:
             return self._call_through(self._forward)
         if self._as_given and not Arguments(self.model, self.data.batch(slice(1)), False).required:

@@ -69,7 +69,7 @@ class Weights:
 
     @cached_property
     def orthogonality_error(self) -> float:
-        """How far the recurrent weights are from orthogonal, as a whole or slice by slice, if that is nearer."""
+        """How far weight_hh is from orthogonal, as a whole or slice by slice, whichever is nearer."""
         weight = self.layer.weight_hh
         whole = (weight.T @ weight - torch.eye(weight.shape[1], device=weight.device)).abs().max()
         return min(float(whole), float(np.abs(self.singular_values - 1).max()))

@@ -52,9 +52,13 @@ def describe(family: Sequence[Finding]) -> list[str]:
     return lines + (f"Fix: {family[0].fix}".split("\n") if family[0].fix else [])
 
 
-def unchecked(diagnosis: Diagnosis) -> list[str]:
-    """The skipped rules, one line for each reason."""
+def skipped_by_reason(diagnosis: Diagnosis) -> dict[str, list[str]]:
     by_reason: dict[str, list[str]] = {}
     for skipped in diagnosis.skipped:
         by_reason.setdefault(skipped.reason, []).append(skipped.rule)
-    return [f"{', '.join(rules)}: {reason}" for reason, rules in by_reason.items()]
+    return by_reason
+
+
+def unchecked(diagnosis: Diagnosis) -> list[str]:
+    """The skipped rules, one line for each reason."""
+    return [f"{', '.join(rules)}: {reason}" for reason, rules in skipped_by_reason(diagnosis).items()]

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lstmdoctor.report import layer_tables
-from lstmdoctor.report.outcome import families, label_of
+from lstmdoctor.report.outcome import families, label_of, skipped_by_reason
 from lstmdoctor.report.text import plain
 from lstmdoctor.results import Diagnosis, Finding
 
@@ -85,9 +85,7 @@ def print_caveats(diagnosis: Diagnosis, console: Console) -> None:
         console.print("Assumed:", style="bold")
     for assumption in diagnosis.assumptions:
         wrapped(console, assumption, "  - ", 4)
-    by_reason: dict[str, list[str]] = {}
-    for skipped in diagnosis.skipped:
-        by_reason.setdefault(skipped.reason, []).append(skipped.rule)
+    by_reason = skipped_by_reason(diagnosis)
     if by_reason:
         console.print("Not checked:", style="bold")
     for reason, rules in by_reason.items():

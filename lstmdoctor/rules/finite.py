@@ -55,7 +55,7 @@ def non_finite_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "training step.",
     measured="Real steps are scanned: all of them, or those of the sample in a file of over 134 million "
     "values. The sequences affected are left out of the other measurements.",
-    fine="When your own model fills the gaps itself and its outputs stay finite.",
+    fine="When your own model fills the gaps before they reach the recurrent layer.",
     fix="Drop or fill the missing values, and look for a division by zero in the scaling of a constant "
     "feature.",
     depth=2,

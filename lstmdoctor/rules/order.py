@@ -13,7 +13,7 @@ from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.fills import filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.training_marks import recurrence_untrained
+from lstmdoctor.rules.training_marks import never_trained, recurrence_untrained
 from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
@@ -149,6 +149,8 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     own_order = every[0].layer.cell.letters
     favoured = _plausible(every, limits["odds"])
     if exam.skill.gain > 0.98 and own_order in favoured:
+        return []
+    if any(map(never_trained, exam.weights)):  # behind random weights, any order can win by chance
         return []
     orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
     trials = exam.order_trials(names, [(o, offset) for o in orders for offset in sorted({0.0, _offset(o)})])

@@ -34,6 +34,10 @@ def recurrence_untrained(weights: Weights) -> bool:
     return _as_drawn(weights.recurrent, 192) or orthogonal or weights.recurrent.growth < _GONE
 
 
+def never_trained(weights: Weights) -> bool:
+    return recurrence_untrained(weights) and _as_drawn(weights.input, 32)
+
+
 def _untouched(weights: Weights, limits: Limits) -> list[str]:
     recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= _GONE
     if not recurrent and weights.slice_scores.max() > limits["correlation"]:
@@ -152,7 +156,7 @@ def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal "
                 "ones are all 1",
                 f"For long sequences:\nfor name, weight in {attribute(layer.module)}.named_parameters():\n"
-                f'    if "weight_hh" in name: [nn.init.orthogonal_(part) for part in weight.data.chunk({len(values)})]',
+                '    if "weight_hh" in name: nn.init.orthogonal_(weight)',
                 {
                     "spectral_norm": dict(zip(layer.cell.slices, values[:, -1].tolist(), strict=True)),
                     "distance": distance,

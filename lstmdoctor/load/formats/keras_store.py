@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, NoRecurrentLayer
 from lstmdoctor.load.formats.limits import HDF5_SECONDS, MIB, check_parts
 from lstmdoctor.load.formats.sniff import SWAPPED, Format
 from lstmdoctor.load.formats.state import natural_key
@@ -44,7 +44,7 @@ def read_layers(path: Path, kind: Format) -> list[KerasLayer]:
     listed = list(dict.fromkeys(lists[root]))
     store = _listed_store(root, listed, lists, arrays) if listed else _numbered_store(arrays)
     if not store and not listed and not file["description"]:
-        raise InputError(f"{path} is an HDF5 file with no Keras weights; if it is the data, {SWAPPED}")
+        raise NoRecurrentLayer(f"{path} is an HDF5 file with no Keras weights; if it is the data, {SWAPPED}")
     layers = list(_described(json.loads(file["description"] or "{}"), "", store, bool(listed), path))
     if not layers:
         old = re.fullmatch(r"2\.[0-2]\.\d+", file["version"])  # not tf.keras, whose versions end in -tf

@@ -1,8 +1,6 @@
 """Saves a checkpoint again with some weights changed, and everything else as it was."""
 
-import os
 import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +21,7 @@ from lstmdoctor.load.formats.chain import reordered
 from lstmdoctor.load.formats.effective import in_torch_terms, piece_of
 from lstmdoctor.load.formats.state import Weights, as_tensor, choose, find_weights, members, walk
 from lstmdoctor.load.formats.unpickle import NotSaveable
+from lstmdoctor.load.writing import writing
 
 Edit = tuple[Tensor, Tensor]  # a stored tensor, and its new values
 _PLAIN = "wrote a plain state dict, without the rest of the file"
@@ -175,25 +174,11 @@ def _parameter_states(root: Any) -> Iterator[tuple[list[dict[str, Any]], dict[An
 
 
 def _save(content: Any, out: Path, kind: sniff.Format, original: Path) -> None:
-    """`out` appears whole or not at all."""
-    try:
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".lstmdoctor-") as folder:
-            draft = Path(folder, "repaired")
-            if kind == "safetensors":
-                with safe_open(original, "pt") as opened:
-                    metadata = opened.metadata()
-            with draft.open("wb") as stream:
-                if kind == "safetensors":
-                    stream.write(save(content, metadata))
-                elif kind == "pickle":
-                    pickle.dump(content, stream)
-                else:
-                    torch.save(content, stream, _use_new_zipfile_serialization=kind != "legacy")
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.chmod(
-                draft.stat().st_mode & (original.stat().st_mode | 0o600)
-            )  # as private as the original
-            draft.replace(out)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-        raise InputError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from error
+    with writing(out, as_private_as=original) as stream:
+        if kind == "safetensors":
+            with safe_open(original, "pt") as opened:
+                stream.write(save(content, opened.metadata()))
+        elif kind == "pickle":
+            pickle.dump(content, stream)
+        else:
+            torch.save(content, stream, _use_new_zipfile_serialization=kind != "legacy")

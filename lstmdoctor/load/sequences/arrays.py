@@ -1,7 +1,6 @@
 """Reads .npy and .npz files, and writes the .npz that `save_data` makes."""
 
 import json
-import os
 import struct
 import zipfile
 from pathlib import Path
@@ -14,6 +13,7 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Data
 from lstmdoctor.load.sequences.columns import Columns, as_array
 from lstmdoctor.load.sequences.roles import choose_split, has_role
+from lstmdoctor.load.writing import writing
 from lstmdoctor.options import Side
 
 FORMAT = 1
@@ -77,15 +77,8 @@ def write_npz(path: Path, data: Data) -> None:
     arrays |= {EXTRA + name: array for name, array in data.extras.items()}
     if data.y is not None:
         arrays["y"] = data.y
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, **arrays)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path) as file:
+        np.savez(file, **arrays)
 
 
 def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:

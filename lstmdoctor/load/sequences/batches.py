@@ -1,18 +1,17 @@
 """Reads Datasets, DataLoaders and other iterables one example at a time."""
 
 import os
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Expects
+from lstmdoctor.load.seeding import seeded
 from lstmdoctor.load.sequences.columns import Columns, columns_of, fields_of, gather, is_numeric, shape_of
 from lstmdoctor.load.sequences.roles import has_role, input_name
 from lstmdoctor.load.sequences.shapes import batch_first, is_time_major
@@ -172,21 +171,8 @@ def _is_indexed(source: Any) -> bool:
     )
 
 
-@contextmanager
-def _own_randomness(source: Any, seed: int) -> Iterator[None]:
-    """Shuffling and augmentation draw from seeded generators, and the caller's are put back."""
-    held = (getattr(owner, "generator", None) for owner in (source, getattr(source, "sampler", None)))
-    generators = {torch.default_generator, *(g for g in held if isinstance(g, torch.Generator))}
-    states = [(generator, generator.get_state()) for generator in generators]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        random.seed(seed)
-        np.random.seed(seed)
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
+def _own_randomness(source: Any, seed: int) -> AbstractContextManager[None]:
+    """Shuffling and augmentation draw from seeded generators, the loader's own among them."""
+    return seeded(
+        seed, (getattr(each, "generator", None) for each in (source, getattr(source, "sampler", None)))
+    )
