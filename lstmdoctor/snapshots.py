@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,8 @@ from lstmdoctor.options import Options
 from lstmdoctor.results import Diagnosis
 
 MOST = 30  # examined; a longer series is thinned evenly
-COUNT = re.compile(
-    r"(?<![a-z])(?:(epoch|ep|e)|step|iter|iteration|it)[-_= ]?(\d+)|(?<![\d.])(\d+)(?![\d.]*\d)", re.I
-)
+NAMED_COUNT = re.compile(r"(?<![a-z])(?:(epoch|ep|e)|step|iter|iteration|it)[-_= ]?(\d+)")
+BARE_COUNT = re.compile(r"(?<!\d)(?<!\d\.)\d+(?!\.?\d)")  # and not a part of 0.123
 
 
 @dataclass
@@ -57,7 +56,7 @@ def examine_all(
     if len(paths) > MOST:
         notes.append(f"{MOST} of the {len(paths):,} checkpoints, evenly spaced, stand for the rest")
         paths = [paths[round(index)] for index in np.linspace(0, len(paths) - 1, MOST)]
-    snapshots, failures = [], []
+    found, failures = [], []
     for path in paths:
         try:
             checkpoint = read_checkpoint(path)
@@ -66,13 +65,23 @@ def examine_all(
         except InputError as error:  # as when the process was killed while saving
             failures.append(error)
             continue
-        position = None if checkpoint.epoch is None else log.place(checkpoint.epoch, "epoch")
-        position = _named_position(path, log) if position is None else position
-        snapshots.append(Snapshot(path, position, diagnose(path, data, options), checkpoint.losses))
-    if failures and not snapshots:
+        position = _named_position(path, log)
+        if checkpoint.epoch is not None and (log.unit == "epoch" or position is None):
+            position = log.place(checkpoint.epoch, "epoch")
+        found.append((path, position, checkpoint.losses))
+    if failures and not found:
         raise failures[0]
     notes += [f"left out: {error}" for error in failures]
-    return sorted(snapshots, key=lambda snapshot: _order(snapshot.path, snapshot.position))
+
+    found.sort(key=lambda item: _order(*item[:2]))
+    # Numbers far below the log's steps are epochs, which it does not record.
+    last_step = max((curve.x[-1] for curve in log.curves.values()), default=0) * (log.unit == "step")
+    placed = any((position or 0) >= last_step / 10 for _, position, _ in found)
+    snapshots = []
+    for path, position, losses in found:
+        own = replace(options, pictures=options.pictures and path == found[-1][0])
+        snapshots.append(Snapshot(path, position if placed else None, diagnose(path, data, own), losses))
+    return snapshots
 
 
 def _order(path: Path, position: float | None) -> tuple[float, list[tuple[str, int]]]:
@@ -85,12 +94,11 @@ def _order(path: Path, position: float | None) -> tuple[float, list[tuple[str, i
 def _named_position(path: Path, log: Log) -> float | None:
     """From a name such as epoch=3-step=400.ckpt, model_12.pt or checkpoint-500/model.safetensors."""
     folder = path.parent.name if re.match(r"(?i)checkpoint|ckpt|epoch|step", path.parent.name) else ""
-    counts: dict[Unit | None, int] = {}
-    for epoch, named, bare in COUNT.findall(f"{folder} {path.name.partition('.p')[0]}"):
-        counts.setdefault(("epoch" if epoch else "step") if named else None, int(named or bare))
-    if log.unit in counts:
-        return counts[log.unit]
-    for unit, count in counts.items():
-        if unit:
-            return log.place(count, unit) if log.curves else count
-    return counts.get(None)
+    name = re.sub(r"(\.[a-z]\w*)+$", "", f"{folder} {path.name}".casefold())
+    counts: dict[Unit, int] = {"epoch" if epoch else "step": int(n) for epoch, n in NAMED_COUNT.findall(name)}
+    if not counts and (bare := BARE_COUNT.findall(name)) and not re.search("best|last|final", name):
+        count = int(bare[-1])
+        is_epoch = count <= log.counters.y[-1] + 1 if log.counters else log.unit == "epoch"
+        counts["epoch" if is_epoch else "step"] = count
+    unit = log.unit if log.unit in counts else next(iter(counts), None)
+    return None if unit is None else log.place(counts[unit], unit) if log.curves else counts[unit]

@@ -30,7 +30,7 @@ logger = logging.getLogger("lstmdoctor")
 
 
 def watch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, folder: str | os.PathLike[str], every: int = 25
+    model: nn.Module, optimizer: torch.optim.Optimizer, folder: str | os.PathLike[str], every: int = 45
 ) -> "Watch":
     """Observes training without changing it, and appends what it sees to `folder`/watch.jsonl.
 
@@ -64,7 +64,7 @@ class Watch:
             f"{prefix}.{name}".lstrip("."): weight
             for module, prefix in self._glimpse.names.items()
             for name, weight in module.named_parameters()
-            if name.startswith("weight")
+            if weight.ndim > 1
         } or {name: weight for name, weight in model.named_parameters() if weight.ndim > 1}
         optimized = self._optimized()
         if not optimized:
@@ -90,11 +90,12 @@ class Watch:
         silent = distributed and torch.distributed.get_rank() > 0
         self._log = Writer(Path(os.devnull) if silent else self.path, resumed=bool(optimizer.state))
         self._hooks = [
-            nn.modules.module.register_module_forward_hook(self._glimpse.keep),
             self._sentinel.register_post_accumulate_grad_hook(self._check_gradient),
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         ]
+        if self._glimpse.names and not hasattr(model, "_orig_mod"):  # a compiled model shows no calls
+            self._hooks.append(nn.modules.module.register_module_forward_hook(self._glimpse.keep))
         self._start_sample()
 
     def __enter__(self) -> Self:
@@ -158,7 +159,7 @@ class Watch:
             self._report_suspect()
         if not self._broken:
             self._suspect = None if math.isfinite(parameter.grad.sum().item()) else self._locate()
-            if self._suspect and self._suspect["origin"] != "gradient":
+            if self._suspect and self._suspect["origin"] not in ("gradient", "unknown"):
                 self._report_suspect()
 
     @_observer
@@ -223,7 +224,11 @@ class Watch:
         if self.step >= FIRST_STEPS:
             sample |= self._state()
         self._write(self.step, **sample)
-        if self.step in (1, self._every) or sample["update"] > JOLT or self.step % (GATES_EVERY * self._every) == 0:
+        if (
+            self.step in (1, self._every)
+            or sample["update"] > JOLT
+            or self.step % (GATES_EVERY * self._every) == 0
+        ):
             self._write_gates()
 
     def _state(self) -> dict[str, Any]:

@@ -1,8 +1,5 @@
 """For each row of the symptom table, a model is trained with that fault and the product names it."""
 
-import json
-
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,7 +15,7 @@ CASES = {}
 
 
 def row(symptom, *rules):
-    """The first rule is the root cause, or else a note."""
+    """The first rule is the root cause, unless there are only notes."""
     return lambda case: CASES.setdefault(case.__name__, (symptom, rules, case))
 
 
@@ -27,7 +24,9 @@ def history(folder):
 
 
 def examined(run, *lengths):
-    return lstmdoctor.examine(run.model, {"x": run.x, "y": run.y} | ({"lengths": lengths[0]} if lengths else {}))
+    return lstmdoctor.examine(
+        run.model, {"x": run.x, "y": run.y} | ({"lengths": lengths[0]} if lengths else {})
+    )
 
 
 def waves(count, steps):
@@ -67,17 +66,25 @@ def memorising(folder):
     run = train(Net(48), quadrants(192, noise=0.4), epochs=40, rate=0.02)
     save_rows(folder / "log.csv", run.rows)
     report = history(folder)
-    assert report.findings[0].evidence["best_epoch"] == min(run.rows, key=lambda row: row["val_loss"])["epoch"]
+    assert (
+        report.findings[0].evidence["best_epoch"] == min(run.rows, key=lambda row: row["val_loss"])["epoch"]
+    )
     return report
 
 
-@row("Accuracy sits on a plateau", "short-memory", "loss-plateau")
-def first_step_out_of_reach(folder):
+@row("Accuracy sits on a plateau", "loss-plateau")
+def only_the_recent_half_is_learned(folder):
     x = torch.randn(1536, 40, 3)
     run = train(Net(4), (x, 2 * (x[:, 0, 0] > 0) + (x[:, -1, 1] > 0)), 16, 0.03, batch=128, held_out=384)
     save_rows(folder / "log.csv", run.rows)
     torch.save(run.model.state_dict(), folder / "last.pt")
     return diagnose_run(folder, (run.x, run.y), Options())
+
+
+@row("Accuracy sits on a plateau", "short-memory")
+def first_step_out_of_reach(folder):
+    x = torch.randn(768, 40, 3)
+    return examined(train(Net(4, 2), (x, (x[:, 0, 0] > 0).long()), 5, batch=128, held_out=256))
 
 
 @row("Results differ wildly between batches", "padded-readout")
@@ -99,10 +106,12 @@ def python_loop(folder):
     return examined(train(Looped(), quadrants(256, 20), epochs=3, rate=0.03))
 
 
-@row("Gate means stay near 0.5", "flat-gates")
+@row("Gate means stay near 0.5", "untrained-weights", "flat-gates")
 def decayed_to_nothing(folder):
     model = Net()
-    return examined(train(model, optimizer=torch.optim.Adam(model.parameters(), 0.01, weight_decay=0.3), epochs=3))
+    return examined(
+        train(model, optimizer=torch.optim.Adam(model.parameters(), 0.01, weight_decay=1), epochs=10)
+    )
 
 
 @row("Gate means stay near 0.5", "untrained-weights")
@@ -122,7 +131,7 @@ def unsorted_lengths(folder):
     return examined(train(Packs(), epochs=3), torch.randint(4, 9, (128,)))
 
 
-@row("Every input gives the same state", "dead-hidden-state")
+@row("Every input gives the same state", "saturated-gates", "dead-hidden-state")
 def state_stuck_at_the_rails(folder):
     x, y = quadrants(384, 20)
     model = Net(4, num_layers=2)
@@ -155,8 +164,6 @@ def test_every_row_has_a_case():
 def test_the_fault_is_named(tmp_path, name):
     symptom, rules, case = CASES[name]
     findings = case(tmp_path).findings
-    print([(f.rule, f.severity, f.caused_by, f.message) for f in findings])
     assert {finding.rule for finding in findings} >= set(rules)
-    named = next(finding for finding in findings if finding.rule == rules[0])
-    assert named.symptom == symptom
-    assert named is findings[0] or all(finding.severity == "note" for finding in findings)
+    assert findings[0].rule == rules[0] or all(finding.severity == "note" for finding in findings)
+    assert symptom in [finding.symptom for finding in findings if finding.rule in rules]

@@ -67,8 +67,18 @@ def test_training_is_bit_identical(tmp_path, caplog, build):
         ends.append([torch.get_rng_state(), *run.model.parameters()])
     assert all(map(torch.equal, *ends))
     assert all(0 < layer["means"]["forget" if build is not Packed else "update"] < 1
-               for layer in sampled(tmp_path, "layers")[25].values())  # fmt: skip
+               for layer in sampled(tmp_path, "layers")[32].values())  # fmt: skip
     assert not caplog.records
+
+
+def test_a_parametrization_is_not_run_an_extra_time(tmp_path):
+    ends = []
+    for folder in (None, tmp_path):
+        torch.manual_seed(1)
+        model = Net()
+        nn.utils.parametrize.register_parametrization(model.lstm, "weight_hh_l0", nn.Dropout(0.5))
+        ends.append(list(train(model, epochs=1, watched=folder).model.parameters()))
+    assert all(map(torch.equal, *ends))
 
 
 def test_gate_means_match_a_hand_computed_step(tmp_path):

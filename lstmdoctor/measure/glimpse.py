@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstmdoctor.load.layers import module_layers, recurrent_modules
@@ -50,6 +51,8 @@ class Glimpse:
         """By layer: its weights' growth, each gate's mean, and the share of gate values at the rails."""
         found: dict[str, dict[str, Any]] = {}
         for module, name in self.names.items():
+            if is_parametrized(module):  # reading its weights could draw random numbers, or move its state
+                continue
             traces = [
                 trace
                 for args, _ in list(self.calls.get(module, ()))[-CALLS:]
@@ -78,7 +81,7 @@ class Glimpse:
                     return {"origin": "input", "where": where, "feature": int(bad.nonzero()[0, -1])}
                 if not _first_tensor(result).isfinite().all():
                     return {"origin": "layer", "where": where}
-        return {"origin": "gradient", "where": "model"}
+        return {"origin": "gradient" if self.calls else "unknown", "where": "the model"}
 
 
 def _first_tensor(value: Any) -> Tensor:
@@ -89,7 +92,7 @@ def _first_tensor(value: Any) -> Tensor:
 
 def _replay(name: str, module: Any, args: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
     """Each gated layer's (gates, real steps, H), on a few rows."""
-    given, state = args[0], args[1] if len(args) > 1 else None
+    given, state = args[0], next((arg for arg in args[1:2] if isinstance(arg, Tensor | tuple | list)), None)
     if isinstance(given, PackedSequence):
         padded, lengths = pad_packed_sequence(given)
         given = pack_padded_sequence(

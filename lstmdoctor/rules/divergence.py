@@ -60,8 +60,12 @@ def loss_diverged(run: Run, limits: Limits) -> Iterator[Finding]:
     holds = validation and validation.means[-1] - validation.best < 0.1 * validation.scale
     if not holds and (end := _risen_to(loss, limits)) is not None:
         at = loss.rose_at((loss.best + min(end, max(loss.start, 2 * abs(loss.best)))) / 2)
-        message = f"the loss shot up at {run.log.label(at)}: from {number(loss.best)} to {number(end)} at the end"
-        yield Finding("error", "run", message, fix, {"onset": at, "best": loss.best, "end": end}, retrain=True)
+        message = (
+            f"the loss rose at {run.log.label(at)}: from {number(loss.best)} to {number(end)} at the end"
+        )
+        yield Finding(
+            "error", "run", message, fix, {"onset": at, "best": loss.best, "end": end}, retrain=True
+        )
     elif skipped := len(run.log.curves[run.main].y) - loss.points:
         message = f"{skipped:,} of the logged losses are NaN or inf, and the run went on"
         yield Finding("note", "run", message, "Look for empty or corrupt batches.", {"count": skipped})

@@ -19,7 +19,7 @@ STUCK_FALL = 0.05
 CLEAR_FALL = 0.15  # shows learning
 ACCURATE = 0.8
 SMALL_LOSS = 0.05  # may have converged within its first epoch
-SWING = 0.05  # of epoch means, as a share of the loss; healthy runs that had not fitted their data had 0.01
+SWING = 0.05  # of epoch means, as a share of the loss; healthy runs with a high loss stayed under 0.03
 
 
 def learned(run: Run) -> bool:
@@ -37,10 +37,11 @@ def learned(run: Run) -> bool:
     group="training",
     summary="The loss never left its starting value",
     means="The model learned nothing. A learning rate far too high saturates the gates, one far too low "
-    "moves nothing, gradients that are never zeroed swamp the updates, and labels may not match their inputs.",
+    "moves nothing, gradients that are never zeroed swamp the updates, and labels may not fit their inputs.",
     measured="The last level of the training loss is under 5% below the first, it is no longer falling, and "
-    "neither the validation loss nor the accuracy improved. With swollen recurrent weights, a loss that keeps "
-    "swinging counts too, since its first epoch's mean is already far above the true start.",
+    "neither the validation loss nor the accuracy improved. A high loss that keeps swinging counts too, "
+    "if the validation loss swings with it or the recurrent weights have swollen: its first epoch's mean "
+    "is already far above the true start.",
     fine="A loss that falls slowly but steadily is not stuck. A log that starts late or with a tiny loss, or "
     "that belongs to an accurate model, may come from fine-tuning; it gets a note.",
     fix="Divide the learning rate by 10 if the weights have swollen, and multiply it by 10 if they have not "
@@ -56,24 +57,27 @@ def loss_stuck(run: Run, limits: Limits) -> Iterator[Finding]:
     loss, accuracy, growth = run.loss, _accuracy(run), run.weight_growth or 0
     swollen = growth >= limits["swollen"]
     last = f"{number(loss.end)} at {run.log.label(loss.x[-1])}{_chance(loss)}"
+    thrown = False
     if _is_stuck(run, limits["fall"]):
-        message = f"the loss never improves on its start: {number(loss.start)} at first and {last}"
-    elif swollen and _is_thrown_about(run):
-        message = f"the loss never settles: it still swings around {last}"
+        message = f"the loss is no better than at its start: {number(loss.start)} at first and {last}"
+    elif thrown := _is_thrown_about(run, swollen):
+        message = f"the loss never settles: it swings by {loss.noise / loss.end:.0%} around {last}"
     else:
         return
 
     updates = [float(size) for _, size in run.sampled("update")]
-    fix = "Try a learning rate 10× lower, then 10× higher. Check zero_grad(), the inputs' scale and the labels."
+    fix = (
+        "Try a learning rate 10× lower, then 10× higher. Check zero_grad(), the inputs' scale and the labels."
+    )
     if swollen:
         message += f"; the recurrent weights are {number(growth)} times their initial size"
-    if swollen or loss.peak > 2 * loss.start > 0:
+    if swollen or thrown or loss.peak > 2 * loss.start > 0:
         fix = LOWER_RATE
     elif updates and max(updates) < 1e-4:
         message += f"; no sampled update changed the weights by more than {max(updates):.1g} of their size"
         fix = "Raise the learning rate, and call zero_grad() before backward(), not between it and step()."
     late_or_tiny = loss.end < SMALL_LOSS / 5 or (run.log.unit == "epoch" and loss.x[0] > 2)
-    may_be_trained = not swollen and (late_or_tiny if accuracy is None else accuracy >= ACCURATE)
+    may_be_trained = not (swollen or thrown) and (late_or_tiny if accuracy is None else accuracy >= ACCURATE)
     evidence = {"start": loss.start, "end": loss.end, "weight_growth": run.weight_growth}
     yield Finding("note" if may_be_trained else "error", "run", message, fix, evidence, retrain=True)
 
@@ -82,25 +86,38 @@ def _is_stuck(run: Run, fall: float) -> bool:
     loss, held, accuracy = run.loss, run.validation, run.accuracy
     fell = loss.fall > loss.fall_error and loss.fall + loss.fall_error > fall
     could_have_fallen = max(loss.fall, 0) + 2 * loss.fall_error
-    too_noisy = could_have_fallen > (5 if run.log.by_batch else 2) * fall and loss.fall > -0.1 - 2 * loss.fall_error
+    too_noisy = (
+        could_have_fallen > (5 if run.log.by_batch else 2) * fall and loss.fall > -0.1 - 2 * loss.fall_error
+    )
     just_begun = run.log.by_batch and run.log.unit == "step" and loss.x[-1] < 100 and loss.drift(0) > 0.01
-    falling = loss.drift(0.5) > max(fall / 2.5, 3 * loss.noise / loss.scale)
-    held_fell = held and loss.fall > 0 and held.fall > max(fall, 2 * held.fall_error)
+    falling = loss.fall > 0 and loss.drift(0.5) > max(fall / 2.5, 3 * loss.noise / loss.scale)
+    held_fell = (
+        held and (loss.fall > 0 or held.end < loss.start) and held.fall > max(fall, 2 * held.fall_error)
+    )
     accuracy_rose = accuracy and accuracy.end - accuracy.start > 0.1 + 2 * accuracy.noise and _accuracy(run)
     return not (fell or too_noisy or just_begun or falling or _relapsed(loss) or held_fell or accuracy_rose)
 
 
 def _relapsed(loss: Shape) -> bool:
     """It learned and then lost it, which is divergence."""
-    margin = min(2 * STUCK_FALL + 4 * loss.fall_error, 0.5) * abs(loss.start)
-    return loss.start - loss.best > margin and loss.end - loss.best > margin / 2
+    return min(loss.start, loss.end) - loss.best > abs(loss.start) / 2
 
 
-def _is_thrown_about(run: Run) -> bool:
+def _is_thrown_about(run: Run, swollen: bool) -> bool:
     loss = run.loss
     if (_accuracy(run) or 0) > 0.9 or loss.end < SMALL_LOSS or (loss.fall < 0 and _relapsed(loss)):
         return False
-    return loss.fall < CLEAR_FALL or (not run.log.by_batch and loss.noise > SWING * loss.end)
+    if swollen:
+        return loss.fall < CLEAR_FALL or (not run.log.by_batch and loss.noise > SWING * loss.end)
+    return run.validation is not None and loss.points >= 10 and _swings(run, SWING, 2 * SWING)
+
+
+def _swings(run: Run, train: float, validation: float) -> bool:
+    """Epoch means that swing, at a classifier's chance level or above, come from a rate that is too high."""
+    loss, held = run.loss, run.validation
+    high = not run.log.by_batch and loss.end > max(0.6, loss.start / 20)
+    shared = held is None or held.noise > validation * abs(held.end)
+    return high and shared and loss.noise > loss.end * max(train, loss.drift(0.5) / 5)
 
 
 @Rule(
@@ -127,19 +144,19 @@ def _is_thrown_about(run: Run) -> bool:
 )
 def loss_plateau(run: Run, limits: Limits) -> Iterator[Finding]:
     loss, held, accuracy, flat = run.loss, run.validation, _accuracy(run), limits["flat"]
-    works = accuracy is not None and accuracy > limits["accuracy"]
-    if works or loss.points < 10 or not 0 < loss.end < loss.start or _is_stuck(run, STUCK_FALL):
+    if loss.points < 10 or not 0 < loss.end < loss.start or (accuracy or 0) > ACCURATE:
         return
+    if _is_stuck(run, STUCK_FALL) or _is_thrown_about(run, (run.weight_growth or 0) >= SWOLLEN.value):
+        return
+    works = (accuracy or 0) > limits["accuracy"]
     left, jitter, drift = loss.end / loss.start, loss.noise / loss.end, loss.drift(0.5)
     settled = loss.settled(max(flat, jitter))
     dead_flat = loss.end > SMALL_LOSS and jitter < flat and abs(loss.drift(0.25)) < flat / 2
     at_once = dead_flat and settled <= 2
     high = left > limits["left"] / (2 if at_once or accuracy == 0 else 1)
     steady = drift > max(loss.fall / 4, 2 * jitter) or _improves(held, 1) or _improves(run.accuracy, -1)
-    stopped = high and abs(drift) < max(2.5 * flat, 2 * jitter) and not steady
-    # Epoch means that swing, at a classifier's chance level or above, come from a rate that is too high.
-    swings = not run.log.by_batch and loss.end > 0.6 and jitter > max(SWING, abs(drift) / 5)
-    swings = swings and (held is None or held.noise > SWING * held.end)
+    stopped = high and not works and abs(drift) < max(2.5 * flat, 2 * jitter) and not steady
+    swings = _swings(run, SWING / 3 if held else SWING, SWING)
     if not (stopped or swings):
         return
 
@@ -147,7 +164,7 @@ def loss_plateau(run: Run, limits: Limits) -> Iterator[Finding]:
     message = f"the loss stops at {number(loss.end)}{_chance(loss)} from {run.log.label(at)} on"
     message += f", {left:.0%} of where it began" + (f", and swings by {jitter:.0%}" if swings else "")
     message += f"; accuracy ends at {run.accuracy.end:.2f}" if run.accuracy else ""
-    sure = accuracy is not None or at_once or (dead_flat and left > limits["most_left"])
+    sure = (accuracy is not None and not works) or at_once or (dead_flat and left > limits["most_left"])
     fix = "Start the forget bias at 1 or more, shorten the sequences, or add attention or pooling."
     if swings:
         fix = LOWER_RATE if sure else "If these are epochs' means, try a learning rate 10× lower."

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     means="The model is memorising the training set. Its weights at the end of the run do worse on new data "
     "than those from the best epoch.",
     measured="The last level of the validation loss is well above its best, by more than its noise, while "
-    "the training loss went on falling; or the training loss fell far and the validation loss never followed.",
+    "the training loss went on falling; or the training loss fell far and validation never followed.",
     fine="A gap between two falling curves is normal. A mild rise, such as early stopping waits for, gets a "
     "note. So does a rise in the loss alone, while validation accuracy holds close to training accuracy.",
     fix="Keep the weights of the best epoch. To do better, add dropout or weight decay, shrink the model, or "

@@ -103,11 +103,13 @@ def _saturated(run: Run, learned: bool) -> Iterator[Finding]:
         works = learned and (growth < SWOLLEN.value or (run.accuracy and run.accuracy.end > 0.9))
         if pinned < PINNED or works:
             continue
-        free = max((at for at, layers in samples if layers.get(name, {}).get("pinned", 0) < PINNED), default=0)
+        free = max(
+            (at for at, layers in samples if layers.get(name, {}).get("pinned", 0) < PINNED), default=0
+        )
         step = next((at for at, _ in samples if at > free), free)
         message = f"{pinned:.0%} of gate values are within 0.01 of 0 or 1, since step {step:,}"
         evidence: dict[str, float | None] = {"share": pinned, "weight_growth": growth}
-        fix = "The weights have hardly grown, which points to the inputs: standardise each feature, and retrain."
+        fix = "The weights have hardly grown, so look to the inputs: standardise them, and retrain."
         if growth > SWOLLEN.value / 4:
             message += f", and the recurrent weights are {number(growth)} times their initial size"
             fix, evidence["onset"] = LOWER_RATE, run.log.place(step, "step")

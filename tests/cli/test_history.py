@@ -9,9 +9,9 @@ import torch
 from tests.training import save_rows, train
 
 
-def train_into(folder, jump_after=None, name="epoch{}.pt", **settings):
+def train_into(folder, jump_after=None, **settings):
     def save(epoch, model, optimizer):
-        torch.save(model.state_dict(), folder / name.format(epoch))
+        torch.save(model.state_dict(), folder / f"epoch{epoch}.pt")
         if epoch == jump_after:
             optimizer.param_groups[0]["lr"] = 8.0
 
@@ -67,10 +67,24 @@ def test_checkpoints_alone_show_when(cli, jumped, tmp_path):
     assert any("left out" in line and "model_12" in line for line in report["assumptions"])
 
 
+@pytest.mark.parametrize(
+    "name", ["lstm2_{}.pt", "weights.{:02}-0.45.pth.tar", "epoch={}-step=77.ckpt", "checkpoint-{}/model.pt"]
+)
+def test_checkpoint_names_say_where_they_belong(cli, jumped, tmp_path, name):
+    (tmp_path / "log.csv").write_bytes((jumped / "log.csv").read_bytes())
+    for epoch in (9, 10):
+        (tmp_path / name.format(epoch)).parent.mkdir(exist_ok=True)
+        (tmp_path / name.format(epoch)).write_bytes((jumped / f"epoch{epoch}.pt").read_bytes())
+    run = report_of(cli("history", tmp_path, "--format", "json"))["run"]
+    assert ([row["position"] for row in run["checkpoints"]], run["go_back_to"]) == ([9, 10], name.format(9))
+
+
 @pytest.mark.parametrize("with_data", [False, True])
 def test_a_rate_too_high_is_one_diagnosis(cli, tmp_path, with_data):
     train_into(tmp_path, rate=5.0)
-    report = report_of(cli("history", tmp_path, "--format", "json", *["--data", tmp_path / "data.npz"] * with_data))
+    report = report_of(
+        cli("history", tmp_path, "--format", "json", *["--data", tmp_path / "data.npz"] * with_data)
+    )
     assert roots(report) == ["saturated-gates" if with_data else "loss-stuck"]
     assert "learning rate" in report["findings"][0]["fix"]
     assert "loss-stuck" in [finding["rule"] for finding in report["findings"]]
@@ -78,7 +92,10 @@ def test_a_rate_too_high_is_one_diagnosis(cli, tmp_path, with_data):
 
 def test_a_healthy_run_and_losses_kept_in_a_checkpoint(cli, tmp_path):
     run = train_into(tmp_path, epochs=8)
-    assert report_of(cli("history", tmp_path, "--data", tmp_path / "data.npz", "--format", "json"))["verdict"] == "healthy"
+    assert (
+        report_of(cli("history", tmp_path, "--data", tmp_path / "data.npz", "--format", "json"))["verdict"]
+        == "healthy"
+    )
     losses = [row["loss"] for row in run.rows]
     torch.save({"model": run.model.state_dict(), "history": {"train_loss": losses}}, tmp_path / "all.pt")
     report = report_of(cli("history", tmp_path / "all.pt", "--format", "json"))
@@ -88,7 +105,10 @@ def test_a_healthy_run_and_losses_kept_in_a_checkpoint(cli, tmp_path):
 def test_another_dialect_gives_the_same_diagnosis(cli, jumped, tmp_path):
     text = (jumped / "log.csv").read_text().upper().replace(",", ";").replace(".", ",").replace("\n", "\r\n")
     (tmp_path / "LOG.CSV").write_bytes(text.encode("utf-8-sig"))
-    clean, other = (report_of(cli("history", log, "--format", "json")) for log in (jumped / "log.csv", tmp_path / "LOG.CSV"))
+    clean, other = (
+        report_of(cli("history", log, "--format", "json"))
+        for log in (jumped / "log.csv", tmp_path / "LOG.CSV")
+    )
     assert [f["message"] for f in other["findings"]] == [f["message"] for f in clean["findings"]] != []
 
 
@@ -112,5 +132,7 @@ def test_what_cannot_be_examined(cli, jumped, tmp_path):
 
 def test_a_log_alone_does_not_import_torch(jumped):
     code = "import sys; from lstmdoctor.cli.app import run; print(run(sys.argv[1:]), 'torch' in sys.modules)"
-    out = subprocess.run([sys.executable, "-c", code, "history", jumped / "log.csv"], capture_output=True, text=True).stdout
+    out = subprocess.run(
+        [sys.executable, "-c", code, "history", jumped / "log.csv"], capture_output=True, text=True
+    ).stdout
     assert out.splitlines()[-1] == "1 False"

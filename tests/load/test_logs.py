@@ -257,7 +257,9 @@ def test_bad_logs_are_refused(tmp_path, name, text, message):
 
 
 def test_rows_sorted_by_a_spreadsheet(tmp_path):
-    assert_is_the_run(read_log([save_rows(tmp_path / "log.csv", sorted(ROWS, key=lambda row: row["val_loss"]))]))
+    assert_is_the_run(
+        read_log([save_rows(tmp_path / "log.csv", sorted(ROWS, key=lambda row: row["val_loss"]))])
+    )
 
 
 def test_a_validation_metric_of_another_kind_is_not_compared(tmp_path):

@@ -1,4 +1,4 @@
-"""The rules on loss curves: on runs that are really trained, then on curves that are hard to train to order."""
+"""The rules on loss curves: on really trained runs, then on curves that are hard to train to order."""
 
 import math
 
@@ -15,7 +15,9 @@ from tests.training import Net, faults, quadrants, save_rows, train
 @pytest.fixture
 def judged(tmp_path):
     def diagnose(rows=None, **columns):
-        rows = rows or [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+        rows = rows or [
+            dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
+        ]
         return diagnose_run(save_rows(tmp_path / "log.csv", rows), None, Options())
 
     return diagnose
@@ -33,7 +35,10 @@ HEALTHY = {
     "tiny validation set": {"held_out": 8, "epochs": 10},
     "converged": {"epochs": 30, "schedule": lambda o: lr_scheduler.ExponentialLR(o, 0.97)},
     "warm restarts": {"epochs": 13, "schedule": lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 32)},
-    "long warm-up": {"epochs": 16, "schedule": lambda o: lr_scheduler.LambdaLR(o, lambda n: min(1, n / 80) ** 4)},
+    "long warm-up": {
+        "epochs": 16,
+        "schedule": lambda o: lr_scheduler.LambdaLR(o, lambda n: min(1, n / 80) ** 4),
+    },
     "slow but steady": {"epochs": 20, "rate": 0.0005},
 }
 
@@ -82,7 +87,9 @@ WOBBLE = np.random.default_rng(0).normal(size=(2, 60))
         pytest.param(0.1 + 2 * FALL + 0.6 * (EPOCHS % 19 < 3), None, "healthy", [], id="ends on a restart"),
         pytest.param(0.1 + 2 * FALL + 30 * (EPOCHS == 30), None, "healthy", [], id="recovers from a spike"),
         pytest.param(2 * FALL - 3, 2 * FALL - 2.8, "healthy", [], id="negative"),
-        pytest.param(FALL + 1e-5 * np.exp(WOBBLE[0]), FALL + 1e-4 * np.exp(WOBBLE[1]), "healthy", [], id="tiny"),
+        pytest.param(
+            FALL + 1e-5 * np.exp(WOBBLE[0]), FALL + 1e-4 * np.exp(WOBBLE[1]), "healthy", [], id="tiny"
+        ),
         pytest.param(0.5 + FALL + EPOCHS / 50, 0.7 + FALL, "inconclusive", [], id="a curriculum"),
         pytest.param(0.004 + 1e-5 * WOBBLE[0], None, "inconclusive", [], id="fine-tuning"),
         pytest.param([0.7, 0.7, 0.7], None, "inconclusive", [], id="too short"),
@@ -93,7 +100,9 @@ WOBBLE = np.random.default_rng(0).normal(size=(2, 60))
         pytest.param([*FALL, 1e30], None, "sick", ["loss-diverged"], id="explodes at the end"),
         pytest.param(FALL, np.where(EPOCHS > 40, math.inf, FALL), "sick", ["loss-diverged"], id="validation"),
         pytest.param(2.3 + 0.02 * WOBBLE[0], 2.3 + 0.02 * WOBBLE[1], "sick", ["loss-stuck"], id="at chance"),
-        pytest.param(1.6 + 0.7 * FALL**2 + 0.01 * WOBBLE[0], None, "sick", ["loss-plateau"], id="a high shelf"),
+        pytest.param(
+            1.6 + 0.7 * FALL**2 + 0.01 * WOBBLE[0], None, "sick", ["loss-plateau"], id="a high shelf"
+        ),
         pytest.param(0.05 + 2 * FALL, 0.4 + 2 * FALL + EPOCHS / 80, "sick", ["overfitting"], id="turns up"),
         pytest.param(0.05 + 2 * FALL, 2 + 0 * FALL, "sick", ["overfitting"], id="never follows"),
         pytest.param(0.05 + 2 * FALL, 0.4 + 2 * FALL + EPOCHS / 800, "healthy", [], id="creeps up"),

@@ -71,7 +71,9 @@ def curve_columns(rows: list[Row], source: str, chosen: Sequence[str], notes: li
         del columns["validation"]
 
     for role, wanted in zip(TITLES, chosen, strict=False):
-        columns[role] = _column(rows, next((name for name in names if name.casefold() == wanted.casefold()), ""))
+        columns[role] = _column(
+            rows, next((name for name in names if name.casefold() == wanted.casefold()), "")
+        )
         if not len(columns[role].rows):
             raise NoLoss(f"{source} has no column of numbers named {wanted!r}; it has: {_listed(names)}")
     if "train" in columns:
@@ -112,7 +114,9 @@ def _with_trailing_blanks(rows: list[Row], loss: Column, validation: Column | No
     cut_off = len(blank) == 1 and [*rows[blank[0]].values()][-1] is None
     if cut_off or not (count or "loss" in spelling.words_of(loss.name)):
         return loss
-    return Column(loss.name, np.append(loss.rows, blank).astype(int), np.append(loss.values, [math.nan] * len(blank)))
+    return Column(
+        loss.name, np.append(loss.rows, blank).astype(int), np.append(loss.values, [math.nan] * len(blank))
+    )
 
 
 def _in_our_units(role: str, column: Column) -> Column:

@@ -83,7 +83,9 @@ def _offsets(x: np.ndarray, y: np.ndarray, log: Log) -> list[float | None]:
             told = f"the run was resumed at {log.label(x[start] + shift)}; older rows past that are left out"
         elif continues(y[begin:start], y[start:stop]):
             shift += x[start - 1] - x[start] + (1 if log.unit == "epoch" else max(x[start], 1))
-            told = f"the count restarts at {log.label(x[start] + shift)} and the loss goes on: read as one run"
+            told = (
+                f"the count restarts at {log.label(x[start] + shift)} and the loss goes on: read as one run"
+            )
         else:
             offsets, begin, shift = [None] * len(offsets), start, 0.0
             told = ONLY_THE_LAST

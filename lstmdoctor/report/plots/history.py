@@ -75,7 +75,9 @@ def _pair(diagnosis: Diagnosis, suffix: str, title: str) -> Figure | None:
     run = diagnosis.details.get("run", {})
     styles = (("train", "training", BLUE), ("validation", "validation", ORANGE))
     curves = run.get("curves", {})
-    shown = [(curves[name + suffix], label, colour) for name, label, colour in styles if name + suffix in curves]
+    shown = [
+        (curves[name + suffix], label, colour) for name, label, colour in styles if name + suffix in curves
+    ]
     if not shown:
         return None
     figure, (axes,) = canvas.panels(run["unit"], title)
