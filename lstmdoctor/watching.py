@@ -24,7 +24,7 @@ from lstmdoctor.options import Options
 
 FIRST_STEPS = 3  # are all sampled, so that a fault in the loop shows at once
 GATES_EVERY = 8  # samples; replaying the gates costs about as much as a small model's whole step
-JOLT = 0.25  # the gates are also replayed after an update of this share of the weights' size
+SWELLING = 2  # they are also replayed whenever the weights have grown by this factor
 
 logger = logging.getLogger("lstmdoctor")
 
@@ -83,7 +83,7 @@ class Watch:
         self._started_from_zero: list[bool] = []
         self._suspect: dict[str, Any] | None = None  # a non-finite gradient that a GradScaler may yet skip
         self._applied = self._broken = False
-        self._gates_at = 0
+        self._gates_at, self._gates_size = 0, 0.0  # the step and the weights' norm at the last replay
         self._sample_hooks: list[RemovableHandle] = []
 
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -109,7 +109,7 @@ class Watch:
         row: dict[str, Any] = {"step": self.step}
         for name, value in values.items():
             if value is not None:
-                value = float(value.detach() if isinstance(value, Tensor) else value)
+                value = float(value.item() if isinstance(value, Tensor) else value)
                 row[f"logged_{name}" if name in ("step", "watch", "format") else name] = value
                 if not math.isfinite(value) and (role := role_of(name)) and role[0] == "train":
                     self._loss_broke()
@@ -211,9 +211,8 @@ class Watch:
         moves = (
             float(torch.dist(new, old)) for new, old in zip(self._weights.values(), self._before, strict=True)
         )
-        sample["update"] = math.hypot(*moves) / (
-            math.hypot(*(float(old.norm()) for old in self._before)) or 1
-        )
+        size = math.hypot(*(float(old.norm()) for old in self._before))
+        sample["update"] = math.hypot(*moves) / (size or 1)
         self._before = []
         if self._started_from_zero:
             sample["stale"] = not any(self._started_from_zero)
@@ -224,11 +223,8 @@ class Watch:
         if self.step >= FIRST_STEPS:
             sample |= self._state()
         self._write(self.step, **sample)
-        if (
-            self.step in (1, self._every)
-            or sample["update"] > JOLT
-            or self.step % (GATES_EVERY * self._every) == 0
-        ):
+        if size > SWELLING * self._gates_size or self.step % (GATES_EVERY * self._every) == 0:
+            self._gates_size = size
             self._write_gates()
 
     def _state(self) -> dict[str, Any]:

@@ -49,6 +49,14 @@ def test_says_when_it_went_wrong_and_where_to_go_back_to(cli, jumped):
     assert report["findings"][0]["fix"].startswith(f"Go back to epoch{best}.pt")
 
 
+def test_a_watched_run_places_its_checkpoints_by_step(cli, tmp_path):
+    train_into(tmp_path, jump_after=6, watched=tmp_path)
+    (tmp_path / "log.csv").unlink()
+    run = report_of(cli("history", tmp_path, "--format", "json"))["run"]
+    assert [row["position"] for row in run["checkpoints"]] == list(range(8, 97, 8))
+    assert (run["onset"], run["go_back_to"]) == (50, "epoch6.pt")
+
+
 def test_the_terminal_and_the_page(cli, jumped, tmp_path):
     result = cli("history", jumped, "--out", tmp_path, "--fail-on", "never")
     assert result.status == 0
@@ -130,9 +138,9 @@ def test_what_cannot_be_examined(cli, jumped, tmp_path):
         assert message in result.err
 
 
-def test_a_log_alone_does_not_import_torch(jumped):
+@pytest.mark.parametrize(("name", "text"), [("log.json", "[1, NaN]"), ("log.csv", "loss\n1\nnan\n")])
+def test_a_log_alone_does_not_import_torch(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
     code = "import sys; from lstmdoctor.cli.app import run; print(run(sys.argv[1:]), 'torch' in sys.modules)"
-    out = subprocess.run(
-        [sys.executable, "-c", code, "history", jumped / "log.csv"], capture_output=True, text=True
-    ).stdout
-    assert out.splitlines()[-1] == "1 False"
+    out = subprocess.check_output([sys.executable, "-c", code, "history", tmp_path / name])
+    assert out.splitlines()[-1] == b"1 False"

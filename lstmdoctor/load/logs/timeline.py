@@ -34,10 +34,12 @@ def _axis(rows: list[Row], columns: dict[str, Column], main: Column, log: Log) -
     """Each row's position: its epoch if every loss has one, else its step. Sets the log's unit."""
     epochs, steps = counter(rows, "epoch"), counter(rows, "step")
     by_epoch = epochs is not None and (steps is None or np.isfinite(epochs[main.rows]).all())
+    if epochs is not None and steps is not None:
+        both = np.isfinite(epochs + steps)
+        if both.any() and not _restarts(epochs[both]) and not _restarts(steps[both]):
+            log.counters = Curve(steps[both], np.floor(epochs[both]))
+            by_epoch = by_epoch and len(np.unique(log.counters.y)) >= min(5, len(main.rows) / 2)
     epochs, steps = _filled(epochs), _filled(steps)
-    if epochs is not None and steps is not None and not _restarts(epochs) and not _restarts(steps):
-        log.counters = Curve(steps, np.floor(epochs))
-        by_epoch = by_epoch and len(np.unique(log.counters.y)) >= min(5, len(main.rows) / 2)
     if epochs is not None and by_epoch:
         log.by_batch = bool((np.diff(np.floor(epochs[main.rows])) == 0).sum() > 0.4 * len(main.rows))
         return epochs
