@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from lstmdoctor.errors import InputError
 
 Readout = Literal[
     "last",
@@ -66,8 +68,15 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """From Python keywords, in which one name may stand for a list of them, and a string for a path."""
-        values = dict(keywords)
+        values, kinds = dict(keywords), get_type_hints(cls)
         for name, value in keywords.items():
+            if name not in kinds:
+                raise InputError(f"there is no option {name!r}; there are: {', '.join(kinds)}")
+            choices = [
+                c for kind in get_args(kinds[name]) if get_origin(kind) is Literal for c in get_args(kind)
+            ]
+            if choices and value not in (None, *choices):
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
             if name in ("select", "ignore", "columns"):
                 values[name] = tuple(value.split(",") if isinstance(value, str) else value)
             elif name in ("scale_from", "vocab") and value is not None:

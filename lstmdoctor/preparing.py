@@ -94,6 +94,7 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
     limit = None if options.all else options.samples or MOST
     data = None if source is None else read_data(source, options, expects, limit)
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # gradients are needed whatever the caller is in
         stack.enter_context(seeded())
         device = choose_device(options.device) if data is not None else None
         stack.enter_context(full_precision(device))

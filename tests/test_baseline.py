@@ -90,12 +90,11 @@ def test_an_update_keeps_other_checkpoints_that_still_exist():
 
 
 def test_a_failed_write_leaves_the_old_baseline(monkeypatch):
-    def fill_disk(path, text, **_):
-        path.write_bytes(text[:20].encode())
+    def fill_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     FILE.write_text(VERSION_1)
-    monkeypatch.setattr(Path, "write_text", fill_disk)
+    monkeypatch.setattr("os.fsync", fill_disk)
     with pytest.raises(InputError, match="No space"):
         read_baseline(FILE).update([diagnosis()])
     assert {path.name: path.read_text() for path in Path().iterdir()} == {FILE.name: VERSION_1}

@@ -57,7 +57,8 @@ def print_gates(layer: LayerSummary, console: Console) -> None:
         row("gradient", f"×{gradient[-1]:.2g} at lag {len(gradient) - 1:,} (log)", chart)
     if layer.time_scales is not None:
         median, longest = (
-            f"{v:,.0f}" if v >= 10 else f"{v:.1f}" for v in np.quantile(layer.time_scales, [0.5, 1])
+            "over 10,000" if v > 1e4 else f"{v:,.{int(v < 10)}f}"
+            for v in np.quantile(layer.time_scales, [0.5, 1])
         )
         _line(console, "time scale".ljust(_LABEL), f"median {median} steps, longest {longest}")
 

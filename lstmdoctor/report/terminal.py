@@ -31,10 +31,11 @@ def print_report(diagnosis: Diagnosis, console: Console) -> None:
     else:
         layer_tables.print_weights(diagnosis, console)
     console.print()
-    if diagnosis.effective_context:
+    if traced and diagnosis.effective_context:
         steps = diagnosis.effective_context
-        last = f"last {steps:,} steps give" if steps > 1 else "last step gives"
-        wrapped(console, f"Effective context: the {last} the same answers as the whole sequence.")
+        longest = max(len(layer.hidden_norm) for layer in traced if layer.hidden_norm is not None)
+        used = "the whole sequence" if steps >= longest else f"the last {steps:,} of {longest:,} steps"
+        wrapped(console, f"Effective context: {used}.")
     print_caveats(diagnosis, console)
 
 
@@ -73,7 +74,7 @@ def print_findings(findings: Sequence[Finding], console: Console, gap: bool = Tr
         if cause.symptom and gap and cause.severity != "note":
             wrapped(
                 console,
-                f"Symptom: {cause.symptom}. More: lstmdoctor explain {cause.rule}",
+                f"Symptom: {cause.symptom}.",
                 " " * _INDENT,
                 _INDENT,
                 "dim",

@@ -64,7 +64,7 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         else:
             accused = activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
         if hurt or accused:
-            message = f"{activity.pinned:.0%} of gate values are within 0.01 of 0 or 1"
+            message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
             message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
             evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
             fix = _saturation_fix(weights, activity)

@@ -27,8 +27,8 @@ def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
     if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
     hopeless = skill.gains[0].value + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
-    trifling = all(m.gain.z < SURE or m.gain.value < USEFUL_GAIN for m in skill.measures)
-    trifling &= skill.gains[0].z < SURE or skill.gain < USEFUL_GAIN / 3
+    trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN for m in skill.measures)
+    trifling &= all(each.z < SURE or each.value < USEFUL_GAIN / 3 for each in skill.gains)
     return "no" if hopeless and trifling else "unknown"
 
 
@@ -94,7 +94,10 @@ def state_is_informative(exam: Exam) -> bool:
 
 
 def predictions_are_flat(exam: Exam) -> bool:
-    return exam.variation.spread < FLAT
+    """Predictions that follow the targets on a smaller scale are not."""
+    variation = exam.variation
+    rescaled = abs(variation.correlation) > 0.5 and exam.answers.predicted.std() > FLAT
+    return variation.spread < FLAT and not rescaled
 
 
 def fails_with_any_head(exam: Exam) -> bool:

@@ -90,7 +90,7 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
             and harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
         ):
             severity = "warning"
-        message = f"{described}; in {name}, {first.pinned:.0%} of gate values are within 0.01 of 0 or 1"
+        message = f"{described}, which pins {first.pinned:.0%} of the gate values of {name}"
         yield Finding(severity, "input", message, fix, evidence, retrain=True)
     elif (
         first.drive_spread < limits["faint"] and std.max() < 0.05 and std.max() > 0 and inputs.std is not None

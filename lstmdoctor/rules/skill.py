@@ -37,8 +37,9 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     score = harm.score_of(exam.skill)
     assert score is not None
     if score.skill == "unknown":
+        hint = f" ({harm.ADD_MODEL})" if exam.rebuilt else ""
         raise Unavailable(
-            f"{score.samples:,} samples cannot tell this score from the baseline's, or from a useful one"
+            f"on {score.samples:,} samples the score is neither clearly useful nor clearly trivial{hint}"
         )
     if score.skill == "no":
         fix = (

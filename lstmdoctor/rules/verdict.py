@@ -41,8 +41,7 @@ def conclude(exam: Exam) -> Conclusion:
         return Conclusion("sick", f"Sick: {_sickness(faults[0], score, summary)}", findings, skipped, score)
     if score and score.skill == "yes" and not doubt:
         return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
-    reasons = "; ".join(filter(None, [summary, doubt]))
-    headline = f"Inconclusive: {NO_FAULT}" + (f". {reasons[0].upper()}{reasons[1:]}" if reasons else "")
+    headline = "; ".join(filter(None, [f"Inconclusive. {NO_FAULT}", summary, doubt]))
     return Conclusion("inconclusive", headline, findings, skipped, score)
 
 

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torch import nn
+
+from lstmdoctor import examine
+from tests.trained import Net, classes, faults, fit, saved, skipped, values
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(24, 16), *middle, nn.Linear(16, 1))
+
+
+class Attending(Net):
+    def __init__(self):
+        super().__init__(outputs=1)
+        self.attention = nn.Sequential(nn.Linear(24, 8), nn.Tanh(), nn.Linear(8, 1, bias=False))
+
+    def forward(self, x):
+        out = self.lstm(x)[0]
+        return self.fc((out * self.attention(out).softmax(1)).sum(1))
+
+
+class Chained(nn.Module):
+    """Defined in the reverse of its running order."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.upper, self.lower = nn.Linear(12, 1), nn.GRU(20, 12), nn.LSTMCell(3, 20)
+
+    def forward(self, x):
+        state, steps = None, []
+        for step in x.unbind(1):
+            state = self.lower(step, state)
+            steps.append(state[0])
+        return self.out(self.upper(torch.stack(steps))[0][-1])
+
+
+MODELS = {
+    "relu before the head": lambda: Net(outputs=1, read=lambda out: out[:, -1].relu()),
+    "mean": lambda: Net(outputs=1, read=lambda out: out.mean(1)),
+    "max": lambda: Net(outputs=1, read=lambda out: out.amax(1)),
+    "flattened": lambda: Net(head=nn.Linear(240, 1), read=lambda out: out.flatten(1)),
+    "tanh inside": lambda: Net(head=mlp(nn.Tanh())),
+    "batch norm inside": lambda: Net(head=mlp(nn.BatchNorm1d(16), nn.ReLU())),
+    "batch norm after the relu": lambda: Net(head=mlp(nn.ReLU(), nn.BatchNorm1d(16))),
+    "layer norm first": lambda: Net(head=nn.Sequential(nn.LayerNorm(24), nn.Linear(24, 1))),
+    "projected": lambda: Net(head=nn.Linear(8, 1), proj_size=8),
+    "both final states": lambda: Net(
+        outputs=1, bidirectional=True, read=lambda out: torch.cat([out[:, -1, :24], out[:, 0, 24:]], 1)
+    ),
+    "attention": Attending,
+    "chained": Chained,
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_rebuilt_model_scores_as_the_real_one(name, tmp_path):
+    model, (x, y) = fit(MODELS[name](), *values(), steps=100).eval(), values()
+    report = examine(saved(model, tmp_path), (x, y))
+    assert report.score.value == pytest.approx(
+        1 - ((model(x) - y) ** 2).mean().item() / y.var(correction=0).item(), abs=1e-4
+    )
+    assert report.verdict == "healthy"
+
+
+def test_a_head_that_cannot_be_guessed_is_inconclusive_and_never_blamed(tmp_path):
+    model = fit(Net(read=lambda out: -out[:, -1].roll(5, 1)), *classes())
+    report = examine(saved(model, tmp_path), data := classes())
+    assert (report.verdict, faults(report)) == ("inconclusive", [])
+    assert "--model" in skipped(report)["no-skill"]
+    assert examine(model, data).verdict == "healthy"
+
+
+@pytest.mark.parametrize("front", [nn.Conv1d(3, 3, 3), nn.Linear(3, 3), nn.BatchNorm1d(3)], ids=repr)
+def test_weights_in_front_of_the_layer_ask_for_the_class_even_where_the_shapes_fit(front, tmp_path):
+    model = nn.ModuleDict({"front": front, **dict(fit(Net(), *classes(), steps=40).named_children())})
+    report = examine(saved(model, tmp_path), classes())
+    assert (report.verdict, report.score, report.layers[0].gates) == ("inconclusive", None, {})
+    assert "front may change" in report.headline
+    assert "--model" in report.headline
+
+
+def test_overrides_replace_the_assumptions(tmp_path):
+    path, data = saved(fit(Net(), *classes()), tmp_path), classes()
+    assumed, told = examine(path, data), examine(path, data, readout="mean", task="class")
+    assert any("--readout" in line for line in assumed.assumptions)
+    assert not any("--readout" in line or "--task" in line for line in told.assumptions)
+    assert told.score.value < assumed.score.value - 0.1
+
+
+def test_a_sample_of_a_file_sorted_by_class_holds_every_class(tmp_path):
+    path, (x, y) = saved(fit(Net(), *classes()), tmp_path), classes(900)
+    report = examine(path, (x[y.argsort()], y.sort().values), samples=90)
+    assert report.score.samples == 90
+    assert report.score.baseline < 0.5
+
+
+def test_targets_on_another_scale_are_not_blamed_on_a_guessed_model(tmp_path):
+    path, (x, y) = saved(fit(Net(outputs=1), *values()), tmp_path), values()
+    report = examine(path, (x, 125 * y + 40))
+    assert report.verdict == "inconclusive"
+    assert [f.severity for f in report.findings if f.rule == "unscaled-target"] == ["note"]

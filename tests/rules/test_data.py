@@ -1,0 +1,174 @@
+import pytest
+import torch
+from torch import nn
+
+from lstmdoctor import examine
+from tests.trained import Net, classes, faults, fit, saved, skipped, values, windows
+
+
+@pytest.fixture(params=["own class", "checkpoint"])
+def diagnose(request, tmp_path):
+    return lambda model, data: examine(
+        model if request.param == "own class" else saved(model, tmp_path), data
+    )
+
+
+def changed(task, inputs=lambda x: x, targets=lambda y: y):
+    x, y = task()
+    return inputs(x), targets(y)
+
+
+@pytest.mark.parametrize("scale", [lambda x: 1000 + 300 * x, lambda x: x / 1e5])
+def test_unscaled_input_is_the_root_of_its_symptoms(diagnose, scale):
+    report = diagnose(fit(Net(), *changed(classes, scale), rate=0.003), changed(classes, scale))
+    assert faults(report)[0] == "unscaled-input"
+    assert {f.caused_by for f in report.findings[1:] if f.severity != "note"} == {"unscaled-input"}
+
+
+def test_scaling_inside_forward_counts():
+    class Scaling(Net):
+        def forward(self, x):
+            return super().forward((x - 1000) / 300)
+
+    def raw(x):
+        return 1000 + 300 * x
+
+    assert examine(fit(Scaling(), *changed(classes, raw)), changed(classes, raw)).verdict == "healthy"
+
+
+def test_unscaled_target(diagnose):
+    def raw(y):
+        return 900 + 300 * y
+
+    report = diagnose(fit(Net(outputs=1), *changed(values, targets=raw)), changed(values, targets=raw))
+    assert faults(report)[0] == "unscaled-target"
+
+
+def test_too_high_a_rate_is_named_from_the_swollen_weights(diagnose):
+    finding = diagnose(fit(Net(), *classes(), rate=3.0), classes()).findings[0]
+    assert finding.rule == "saturated-gates"
+    assert "learning rate was too high" in finding.fix
+
+
+def test_too_low_a_rate(diagnose):
+    finding = diagnose(fit(Net(), *classes(), rate=1e-5), classes()).findings[0]
+    assert finding.rule == "untrained-weights"
+    assert "Raise the learning rate" in finding.fix
+
+
+def test_flat_gates_need_a_poor_score(diagnose):
+    model = fit(Net(), *classes())
+    for weight in (model.lstm.weight_ih_l0, model.lstm.weight_hh_l0):
+        weight.data[:48] *= 0.01
+    assert "flat-gates" not in faults(diagnose(fit(model, *classes(), rate=1e-4), classes()))
+    model.lstm.weight_ih_l0.data *= 1e-3
+    model.lstm.weight_hh_l0.data *= 0.1
+    assert faults(diagnose(model, classes()))[0] == "flat-gates"
+
+
+def test_chaotic_weights_explode_the_gradient(diagnose):
+    model = Net(hidden=48)
+    nn.init.normal_(model.lstm.weight_hh_l0, std=1.5)
+    finding = diagnose(fit(model, *classes(steps=60), steps=30, rate=1e-3), classes(steps=60)).findings[0]
+    assert finding.rule == "exploding-gradient"
+    assert finding.evidence["growth"] > 100
+
+
+def test_short_memory_is_reported_only_where_the_answer_is_out_of_reach(diagnose):
+    def early():
+        x = torch.randn(400, 60, 3)
+        return x, x[:, 0].argmax(1)
+
+    assert faults(diagnose(fit(Net(), *early(), steps=60, rate=0.003), early()))[0] == "short-memory"
+    recent = diagnose(fit(Net(), *classes(steps=60), steps=100), classes(steps=60))
+    assert (recent.verdict, recent.effective_context) in [("healthy", 8), ("healthy", 16), ("healthy", 32)]
+
+
+def test_lagged_copy_against_a_real_forecast(diagnose):
+    walk = torch.randn(1200).cumsum(0)
+    walk = windows((walk - walk.mean()) / walk.std())
+    report = diagnose(fit(Net(1, outputs=1), *walk), walk)
+    assert faults(report) == ["lagged-copy"]
+    assert report.score.value > 0.9
+    wave = windows((torch.arange(600) / 4).sin() + 0.01 * torch.randn(600))
+    assert diagnose(fit(Net(1, outputs=1), *wave), wave).verdict == "healthy"
+
+
+def test_cell_growth_on_sequences_longer_than_in_training(diagnose):
+    wave = (torch.arange(900) / 4).sin()
+    model = Net(1, outputs=1)
+    model.lstm.bias_ih_l0.data[24:48] = 8
+    fit(model, *windows(wave, 8), rate=0.01)
+    assert diagnose(model, windows(wave, 8)).verdict == "healthy"
+    assert faults(diagnose(model, windows(wave, 200)))[0] == "cell-growth"
+
+
+def test_a_counting_cell_is_left_in_peace(diagnose):
+    def counts():
+        x = torch.rand(400, 40, 1).round()
+        return x, (x.sum(1) - 20) / 3
+
+    model = Net(1, outputs=1)
+    model.lstm.bias_ih_l0.data[24:48] = 8
+    assert diagnose(fit(model, *counts(), steps=250), counts()).verdict == "healthy"
+
+
+def test_the_first_non_finite_value_is_named_and_the_rest_still_scored(diagnose):
+    x, y = classes()
+    x[7, 4, 2], x[90, 0, 0] = torch.nan, torch.inf
+    report = diagnose(fit(Net(), *classes()), (x, y))
+    assert faults(report) == ["non-finite-input"]
+    assert "sequence 7, step 4, feature 2 is nan; 2 of 400" in report.findings[0].message
+    assert report.score.samples == 398
+
+
+def test_no_skill_is_said_of_the_own_class_and_never_on_a_few_samples():
+    model, (x, y) = fit(Net(), *classes()), classes()
+    assert faults(examine(model, (x, y.roll(1)))) == ["no-skill"]
+    assert examine(model, (x[:9], y[:9].roll(1))).verdict == "inconclusive"
+    assert examine(model, x).verdict == "inconclusive"
+
+
+def test_skewed_classes_are_scored_by_auc_as_counted_over_pairs():
+    def rare():
+        x, y = values(1500)
+        return x, (y[:, 0] + torch.randn(1500) > 2).long()
+
+    model, (x, y) = fit(Net(outputs=2), *rare()), rare()
+    margin = model(x).diff()[:, 0]
+    report = examine(model, (x, y))
+    assert (report.verdict, report.score.metric) == ("healthy", "AUC")
+    assert report.score.value == pytest.approx(
+        (margin[y == 1][:, None] > margin[y == 0]).float().mean().item(), abs=1e-4
+    )
+
+
+def test_a_tie_over_the_padding_is_skipped_with_its_stake(tmp_path):
+    def ragged():
+        x, lengths = torch.randn(300, 8, 3), torch.randint(7, 9, (300,))
+        x[lengths == 7, 7] = 0
+        return x, lengths, x.sum(1).argmax(1)
+
+    x, _, y = ragged()
+    report = examine(
+        saved(fit(Net(), x, y), tmp_path), dict(zip(("x", "lengths", "y"), ragged(), strict=True))
+    )
+    assert faults(report) == []
+    assert "predictions depend on the padding" in skipped(report)["padded-readout"]
+
+
+def test_unpadded_sequences_are_run_unpadded():
+    model, (x, y) = fit(Net(), *classes()), classes(steps=30)
+    sequences = [row[-int(length) :] for row, length in zip(x, torch.randint(8, 31, (400,)), strict=True)]
+    right = torch.stack([model(row[None])[0].argmax() for row in sequences]) == y
+    report = examine(model, list(zip(sequences, y, strict=True)))
+    assert report.verdict == "healthy"
+    assert report.score.value == pytest.approx(right.float().mean().item())
+
+
+def test_notes_never_make_a_model_sick():
+    x = torch.randn(200, 520, 3) + 2 * torch.randn(200, 1, 3)
+    y = x.mean(1).argmax(1)
+    report = examine(fit(Net(hidden=8), x[:, :20], y, steps=60), (x, y))
+    assert {f.rule for f in report.findings} == {"long-sequences", "pooling-suffices"}
+    assert report.verdict == "healthy"

@@ -1,0 +1,136 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from lstmdoctor import examine
+from tests.trained import Net, classes, faults, fit, saved, skipped
+
+H = 24
+
+
+def filled(rows, value=1.0, names="bias", zero=False, **settings):
+    model = Net(**settings)
+    for name, parameter in model.lstm.named_parameters():
+        if zero and "bias" in name:
+            parameter.data.zero_()
+        if names in name:
+            parameter.data[rows] = value
+    return model
+
+
+def chrono():
+    model = Net()
+    model.lstm.bias_ih_l0.data[H : 2 * H] = torch.empty(H).uniform_(1, 50).log()
+    model.lstm.bias_ih_l0.data[:H] = -model.lstm.bias_ih_l0.data[H : 2 * H]
+    return model
+
+
+FORGET, GRU = slice(H, 2 * H), {"kind": nn.GRU}
+BIASES = {
+    "default": (Net, None),
+    "both vectors": (lambda: filled(FORGET), None),
+    "one vector": (lambda: filled(FORGET, 3, "bias_hh"), None),
+    "zeroed first": (lambda: filled(FORGET, zero=True, num_layers=2), None),
+    "chrono": (chrono, None),
+    "small constant": (lambda: filled(slice(None), 0.1), None),
+    "update gate": (lambda: filled(FORGET, **GRU), None),
+    "input, both vectors": (lambda: filled(slice(H)), "misplaced-forget-bias"),
+    "input, zeroed first": (lambda: filled(slice(H), zero=True), "misplaced-forget-bias"),
+    "candidate, one vector": (lambda: filled(slice(2 * H, 3 * H), names="bias_ih"), "misplaced-forget-bias"),
+    "whole vector": (lambda: filled(slice(None), names="bias_ih"), "misplaced-forget-bias"),
+    "GRU in quarters": (lambda: filled(slice(3 * H // 4, 3 * H // 2), **GRU), "misplaced-forget-bias"),
+    "first layer": (lambda: filled(FORGET, names="bias_ih_l0", num_layers=2), "partial-forget-bias"),
+}
+
+
+@pytest.mark.parametrize("name", BIASES)
+def test_the_initial_fill_is_read_from_trained_biases(name):
+    make, expected = BIASES[name]
+    assert faults(examine(fit(make(), *classes(), steps=60, rate=0.01))) == [expected] * bool(expected)
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    torch.manual_seed(0)
+    return fit(Net(hidden=48), *classes(2000), steps=250, rate=0.01)
+
+
+def stored_as(model, order, own="ifgo"):
+    model = copy.deepcopy(model)
+    for parameter in model.lstm.parameters():
+        parameter.data = parameter.data.unflatten(0, (len(own), -1))[
+            [own.index(gate) for gate in order]
+        ].flatten(0, 1)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("order", "compatible"), [("iofg", ["iofg", "ifog"]), ("ifog", ["iofg", "ifog"]), ("igfo", ["igfo"])]
+)
+def test_weights_alone_show_the_candidates_slot(healthy, order, compatible):
+    assert examine(stored_as(healthy, order)).findings[0].evidence["orders"] == compatible
+
+
+@pytest.mark.parametrize("order", ["iofg", "igfo", "figo"])
+def test_labels_name_the_order_by_either_way_in(healthy, order, tmp_path):
+    model, data = stored_as(healthy, order), classes()
+    for report in (examine(model, data), examine(saved(model, tmp_path), data)):
+        finding = report.findings[0]
+        assert (finding.rule, finding.evidence["orders"][0]) == ("gate-order", order)
+        assert finding.evidence["score_reordered"] == pytest.approx(
+            examine(healthy, data).score.value, abs=0.01
+        )
+
+
+def test_swapped_gru_gates_need_labels_and_say_so():
+    model = stored_as(fit(Net(**GRU), *classes(2000), steps=250), "zrn", "rzn")
+    assert "labelled data" in skipped(examine(model))["gate-order"]
+    assert faults(examine(model, classes()))[0] == "gate-order"
+
+
+@pytest.mark.parametrize("hidden", [2, 4, 8, 32])
+def test_random_weights_are_never_taken_for_another_order(hidden):
+    for _ in range(15):
+        assert "gate-order" not in faults(examine(nn.LSTM(3, hidden, 2, bidirectional=True)))
+
+
+def test_a_nan_is_located_and_silences_what_follows(healthy):
+    model = copy.deepcopy(healthy)
+    model.lstm.weight_hh_l0.data[50, 3] = torch.nan
+    report = examine(model, classes())
+    assert faults(report) == ["non-finite-weights"]
+    assert (report.findings[0].where, report.findings[0].evidence["gates"]) == ("lstm.l0", ("forget",))
+    assert skipped(report)["no-skill"] == "the weights are not finite"
+
+
+@pytest.mark.parametrize("initialise", [lambda weight: None, nn.init.orthogonal_])
+def test_a_frozen_recurrence_is_found_and_a_briefly_trained_one_is_not(initialise):
+    frozen, brief = Net(), Net()
+    for model in (frozen, brief):
+        initialise(model.lstm.weight_hh_l0)
+    frozen.lstm.weight_hh_l0.requires_grad_(False)
+    assert examine(fit(frozen, *classes(), steps=30)).findings[0].evidence["matrices"] == ["weight_hh"]
+    assert faults(examine(fit(brief, *classes(), steps=30, rate=1e-3))) == []
+
+
+def test_an_untrained_reverse_recurrence_betrays_the_last_step_readout():
+    (finding,) = examine(fit(Net(bidirectional=True), *classes(), steps=30)).findings
+    assert (finding.rule, finding.where) == ("untrained-weights", "lstm.l0_reverse")
+    assert "h_n[-2]" in finding.fix
+
+
+def test_weights_decayed_to_nothing():
+    report = examine(fit(Net(), *classes(), weight_decay=1.0, steps=300, rate=0.005), classes())
+    assert faults(report)[0] == "untrained-weights"
+    assert "decayed" in report.findings[0].message
+
+
+def test_a_fresh_model_gets_notes_and_no_complaint_about_training(cli):
+    result = cli("check-init", "--model", "tests.trained:Net")
+    assert result.status == 0
+    assert "no-forget-bias" in result.out
+    assert "time scale of 1." in result.out
+    assert "recurrent-init" in result.out
+    assert "note " not in cli("check-init", "--model", "samples.train:Classifier").out
