@@ -32,7 +32,7 @@ def chosen(args: argparse.Namespace) -> list[zoo.Case]:
 
 
 def train(args: argparse.Namespace) -> None:
-    """Train the models that the cache lacks."""
+    """Train the models whose settings the cache lacks. After changing the training code, delete it."""
     torch.set_flush_denormal(True)  # vanishing gradients are otherwise several times slower
     for case in zoo.train(args.split, args.only):
         print(f"{case.name}: {tables.describe(case)}; {case.unconfirmed or 'confirmed'}", flush=True)

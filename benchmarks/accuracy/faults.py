@@ -171,7 +171,7 @@ FAULTS = {
     "bad-lengths": Fault(
         "construction",
         "packed -steps",
-        {"zero": {"length_shift": -9}, "beyond": {"length_shift": 2}, "unsorted": {"enforce_sorted": True}},
+        {"zero": {"length_shift": -10}, "beyond": {"length_shift": 10}, "unsorted": {"enforce_sorted": True}},
         1,
     ),
 }
