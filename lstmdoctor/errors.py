@@ -1,6 +1,6 @@
 """The ways in which an examination, or a part of one, can stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -24,3 +24,8 @@ def optional(measure: Callable[[], Value]) -> Value | None:
         return measure()
     except Unavailable:
         return None
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    shown = [str(name)[:40] for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

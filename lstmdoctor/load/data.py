@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lstmdoctor.load.data_files import data_format, read_tensors, reading
+from lstmdoctor.load.data_files import data_format, reading
+from lstmdoctor.load.pickled_data import read_tensors
 from lstmdoctor.load.records import Data, Expects
 from lstmdoctor.load.sequences.arrays import EXTRA, Saved, read_npy, read_npz, write_npz
 from lstmdoctor.load.sequences.assemble import Assembler

@@ -1,22 +1,16 @@
 """Tells what kind of data a file holds, from its content."""
 
-import math
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.checkpoint import read_pickled
-from lstmdoctor.load.formats import limits, sniff
-from lstmdoctor.load.formats.unpickle import Record
+from lstmdoctor.load.formats import sniff
 
 DataFormat = Literal["npy", "npz", "pickled", "parquet", "excel", "text"]
 NOT_DATA = f"is a checkpoint, not data; {sniff.SWAPPED}"
-MAX_VALUES, MAX_AXIS = 2**33, 2**28  # of a pickled array, whose strides can make it any size
-_MODEL_KEY = re.compile(r"weight_(ih|hh)|\.(weight|bias)$|^_modules$")
 _MAGIC: dict[bytes, DataFormat] = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "excel"}
 
 
@@ -67,40 +61,6 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:
         cause = {PermissionError: "may not be read", MemoryError: "does not fit in memory"}.get(type(error))
         raise InputError(f"{path} {cause or 'is truncated or damaged'}") from error
-
-
-def read_tensors(path: Path) -> Any:
-    """What torch.save or pickle wrote, with each TensorDataset as its tensors."""
-    root = _unwrapped(read_pickled(path))
-    limits.check_unpacked(_listed_size(root, path, {}), path)
-    if isinstance(root, Record):
-        raise InputError(f"{path} holds a {root.name}, which needs its own code: use lstmdoctor.save_data")
-    return {key: _unwrapped(part) for key, part in root.items()} if isinstance(root, dict) else root
-
-
-def _unwrapped(value: Any) -> Any:
-    return (
-        value.attributes["tensors"] if isinstance(value, Record) and value.name == "TensorDataset" else value
-    )
-
-
-def _listed_size(value: Any, path: Path, sizes: dict[int, int], depth: int = 0) -> int:
-    """About how many bytes its lists take as arrays. A pickle can repeat one list many times for free."""
-    if isinstance(value, Record):
-        value = value.attributes
-    if isinstance(value, dict) and any(_MODEL_KEY.search(str(key)) for key in value):
-        raise InputError(f"{path} {NOT_DATA}")
-    if not isinstance(value, dict | list | tuple):
-        shape = getattr(value, "shape", ())
-        if math.prod(shape) > MAX_VALUES or max(shape, default=0) > MAX_AXIS:
-            raise InputError(f"{path} holds an array of shape {tuple(shape)}, which is past the limit")
-        return 8
-    if id(value) not in sizes:
-        limits.check_nesting(depth, path)
-        sizes[id(value)] = 0  # what a cycle back to it finds
-        parts = value.values() if isinstance(value, dict) else value
-        sizes[id(value)] = 64 + sum(_listed_size(part, path, sizes, depth + 1) for part in parts)
-    return sizes[id(value)]
 
 
 def _is_binary(head: bytes) -> bool:

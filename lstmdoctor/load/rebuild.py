@@ -138,14 +138,15 @@ class Rebuilt(nn.Module):
 
     def _stages(self, guess: Guess) -> Iterator[int | Activation]:
         """The head's parts, by their index, and the activations between them."""
-        linear: Part | None = None
+        first = next(part for part in self.plan.head if part.kind == "linear")
+        waiting: Part | None = None  # the linear layer whose activation is yet to come
         for index, (part, following) in enumerate(zip_longest(self.plan.head, self.plan.head[1:])):
-            if part.kind == "linear":
-                yield "none" if linear else guess.first
-                linear = part
+            yield guess.first if part is first else "none"
             yield index
-            if linear and (following is None or _activated(part, following)):
-                yield self.recorded.get(linear.name, guess.between if following else guess.last)
+            waiting = part if part.kind == "linear" else waiting
+            if waiting and (following is None or _activated(part, following)):
+                yield self.recorded.get(waiting.name, guess.between if following else guess.last)
+                waiting = None
 
 
 def _activated(part: Part, following: Part) -> bool:

@@ -12,9 +12,8 @@ from typing import IO
 import numpy as np
 import pandas as pd
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.data_files import data_format, reading
-from lstmdoctor.load.sequences.roles import listed
 from lstmdoctor.load.tabular.figures import decimal_mark, to_numbers
 from lstmdoctor.load.tabular.headers import layout_of
 

@@ -202,6 +202,10 @@ class Exam:
         return linear_fits.from_final_states(self)
 
     @fact
+    def missed_early(self) -> float:
+        return linear_fits.missed_early(self, self.truncation.context.steps)
+
+    @fact
     def persistence(self) -> forecast.Persistence | None:
         return forecast.persistence(self)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lstmdoctor.errors import Unavailable
+from lstmdoctor.load.records import Batch
 from lstmdoctor.measure import sampling
-from lstmdoctor.measure.answers import last_real
+from lstmdoctor.measure.answers import Answers, last_real
 from lstmdoctor.measure.skill import Skill, lead, skill_of
 
 if TYPE_CHECKING:
@@ -31,17 +34,37 @@ class Fit:
 
 
 def from_pooled_inputs(exam: Exam) -> Fit:
-    """From the mean of the inputs over time, which knows nothing of order. Tokens are counted in buckets."""
-    pooled = []
-    for _, batch in sampling.batches(exam.data, exam.rows[:_MOST], exam.layers, None):
-        if batch.x.is_floating_point():
-            steps = batch.x.reshape(*batch.real.shape, -1).float()
-            total = steps.masked_fill(~batch.real[..., None], 0).sum(1)
-        else:
-            buckets = batch.x.reshape(*batch.real.shape, -1)[..., 0].long() % _FEATURES
-            total = torch.zeros(len(buckets), _FEATURES).scatter_add_(1, buckets, batch.real.float())
-        pooled.append(total / batch.lengths[:, None])
-    return _fit(exam, torch.cat(pooled))
+    """From the mean of the inputs over time, which knows nothing of order."""
+    batches = sampling.batches(exam.data, exam.rows[:_MOST], exam.layers, None)
+    return _fit(exam, torch.cat([_pooled(batch, batch.real, _FEATURES) for _, batch in batches]))
+
+
+def missed_early(exam: Exam, context: int) -> float:
+    """The share of the model's errors that a linear fit explains from the steps before its last `context`."""
+    rows, features = exam.rows[:_MOST], []
+    for _, batch in sampling.batches(exam.data, rows, exam.layers, None):
+        step = batch.real.cumsum(1)
+        early = batch.real & (step <= batch.lengths[:, None] - context)
+        stretches = [early & (step > low) & (step <= high) for low, high in pairwise((0, 1, 4, 16, math.inf))]
+        features.append(torch.cat([_pooled(batch, each, _FEATURES // 4) for each in stretches], 1))
+    model, chosen = _lined_up(exam, torch.cat(features), at_last_step=False)
+    target, predicted = torch.from_numpy(model.target), torch.from_numpy(model.predicted)
+    if exam.problem.kind == "regression":
+        errors = (target - predicted)[:, None]
+    else:
+        classes = target.unique()
+        errors = (target[:, None] == classes).double() - (predicted[:, None] == classes).double()
+    return 1 - float((errors - _ridge(chosen, errors)).square().mean() / (errors.var(0).mean() + 1e-30))
+
+
+def _pooled(batch: Batch, steps: Tensor, buckets: int) -> Tensor:
+    """The mean input over some steps. Tokens are counted in buckets."""
+    x = batch.x.reshape(*steps.shape, -1)
+    if x.is_floating_point():
+        total = x.float().masked_fill(~steps[..., None], 0).sum(1)
+    else:
+        total = torch.zeros(len(x), buckets).scatter_add_(1, x[..., 0].long() % buckets, steps.float())
+    return total / steps.sum(1, keepdim=True).clamp_min(1)
 
 
 def from_final_states(exam: Exam) -> Fit:
@@ -53,7 +76,8 @@ def from_final_states(exam: Exam) -> Fit:
     return _fit(exam, features[: min(len(exam.rows), _MOST)], at_last_step=True)
 
 
-def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
+def _lined_up(exam: Exam, features: Tensor, at_last_step: bool) -> tuple[Answers, Tensor]:
+    """One of the model's answers for each of the sample's first rows, and those rows' features."""
     problem, answers, rows = exam.problem, exam.answers, exam.rows[: len(features)]
     if problem.per_step and not at_last_step:
         raise Unavailable("the targets are per step")
@@ -66,8 +90,11 @@ def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
     model = answers.where(kept)
     if len(model.row) < _FEWEST:
         raise Unavailable("too few sequences for a linear fit")
+    return model, features[place[model.row]].nan_to_num()
 
-    features = features[place[model.row]].nan_to_num()
+
+def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
+    problem, (model, features) = exam.problem, _lined_up(exam, features, at_last_step)
     target = torch.from_numpy(model.target)
     if problem.kind == "regression":
         predicted = _ridge(features, target[:, None])[:, 0].numpy()

@@ -70,10 +70,10 @@ def is_poor(exam: Exam) -> bool:
     return False
 
 
-def is_outdone(exam: Exam) -> bool:
+def is_outdone(exam: Exam, margin: float = USEFUL_GAIN) -> bool:
     """A linear fit on the mean of the inputs does clearly better."""
     fit = optional(lambda: exam.pooled_input_fit)
-    return fit is not None and fit.lead > SURE and fit.skill.gain > fit.model_skill.gain + USEFUL_GAIN
+    return fit is not None and fit.lead > SURE and fit.skill.gain > fit.model_skill.gain + margin
 
 
 def is_hurt(exam: Exam) -> bool:
@@ -102,7 +102,7 @@ def predictions_are_flat(exam: Exam) -> bool:
 
 def fails_with_any_head(exam: Exam) -> bool:
     """Poor, and not merely through a head that we guessed."""
-    if not is_poor(exam):
+    if not (is_poor(exam) or is_outdone(exam, LITTLE_GAIN)):
         return False
     if exam.own or predictions_are_flat(exam) or not state_is_informative(exam):
         return True

@@ -31,8 +31,8 @@ _UPSTREAM = (
     means="The state forgets within a few steps, so neither the answer nor the gradient connects with the "
     "early part of the sequence, and what is in reach does not tell the target.",
     measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the "
-    "fewest last steps that give the same answers. The model must also do poorly, and a linear fit on its "
-    "final state as well.",
+    "fewest last steps that give the same answers. Then either a linear fit on the earlier steps explains "
+    "much of a mediocre model's errors, or the model is poor and so is a linear fit on its final state.",
     fine="Many good forecasters use only their last few steps. A model that works is not reported.",
     fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool "
     "over time, or add attention. Then retrain.",
@@ -40,16 +40,20 @@ _UPSTREAM = (
     symptom_of=(*_UPSTREAM, "unused-layer", "bidirectional-readout", "misplaced-forget-bias"),
     thresholds={
         "faded": Threshold(0.01, "The gradient, or product of forget gates, relative to lag 0."),
+        "missed": Threshold(0.2, "The share of the errors that the steps out of reach explain."),
         "share": Threshold(0.5, "The share of the sequence that may still be in reach."),
     },
 )
 def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if not harm.forgets_early(exam, limits["faded"], limits["share"]):
         return
-    if not (harm.is_poor(exam) or harm.is_outdone(exam)) or harm.state_is_informative(exam):
+    if harm.gain(exam) > 0.6:
         return
     context = exam.truncation.context
     if context.steps > limits["share"] * context.typical_length:
+        return
+    missed = optional(lambda: exam.missed_early) or 0.0
+    if missed < limits["missed"] and not (harm.is_poor(exam) and not harm.state_is_informative(exam)):
         return
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])
@@ -72,6 +76,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "length": context.typical_length,
             "gradient_reach": gradient,
             "forget_reach": product,
+            "errors_explained": missed,
         },
         retrain=True,
     )

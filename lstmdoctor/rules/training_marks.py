@@ -79,7 +79,7 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     every = [weights for module in exam.modules.values() for weights in module]
     untouched = {weights: _untouched(weights, limits) for weights in every}
-    poor = optional(lambda: harm.is_poor(exam))
+    poor = optional(lambda: harm.is_poor(exam) or harm.is_outdone(exam, harm.LITTLE_GAIN))
     severity: Severity = "error" if poor else "warning"
     for weights, parts in untouched.items():
         layer, evidence = (

@@ -9,7 +9,7 @@ from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding, Score, Skipped, Verdict
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.engine import judge
-from lstmdoctor.rules.wording import against_baseline
+from lstmdoctor.rules.wording import against_baseline, figure
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -74,6 +74,9 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
                 f"the model was rebuilt from its weights, and that guess may be at fault ({harm.ADD_MODEL})"
             )
         return None
+    if harm.is_outdone(exam, harm.LITTLE_GAIN):
+        fit = exam.pooled_input_fit.skill.measures[0]
+        return f"a linear fit on the inputs' mean does far better ({fit.metric} {figure(fit.value)})"
     copy = optional(lambda: exam.persistence)
     if copy and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"

@@ -84,6 +84,15 @@ def test_short_memory_is_reported_only_where_the_answer_is_out_of_reach(diagnose
     assert (recent.verdict, recent.effective_context) in [("healthy", 8), ("healthy", 16), ("healthy", 32)]
 
 
+def test_short_memory_in_a_model_that_has_learned_the_recent_half(diagnose):
+    def halves():
+        x = torch.randn(500, 50, 3)
+        return x, x[:, 0, :1] + 0.8 * x[:, -1, 1:2]
+
+    report = diagnose(fit(Net(outputs=1), *halves(), steps=50, rate=0.005), halves())
+    assert (faults(report), report.score.skill) == (["short-memory"], "yes")
+
+
 def test_lagged_copy_against_a_real_forecast(diagnose):
     walk = torch.randn(1200).cumsum(0)
     walk = windows((walk - walk.mean()) / walk.std())

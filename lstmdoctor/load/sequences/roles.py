@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.records import Expects
 from lstmdoctor.load.sequences.columns import Column, Columns, each, is_numeric, kind_of, shape_of, widths_of
 from lstmdoctor.load.sequences.padding import SIDES, padding_beyond, span_of
@@ -83,11 +83,6 @@ def assign_roles(columns: Columns, expects: Expects) -> tuple[dict[str, str], li
 
 def has_role(name: str) -> bool:
     return bool(_role(name)) or _position(name) is not None
-
-
-def listed(names: Iterable[object], most: int = 12) -> str:
-    shown = [str(name)[:40] for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
 
 def is_binary(column: Column) -> bool:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.records import Expects
 from lstmdoctor.load.sequences.columns import (
     Column,
@@ -16,7 +16,7 @@ from lstmdoctor.load.sequences.columns import (
     shape_of,
     widths_of,
 )
-from lstmdoctor.load.sequences.roles import has_role, is_binary, listed
+from lstmdoctor.load.sequences.roles import has_role, is_binary
 
 IGNORED = -100  # the target that PyTorch's losses skip
 

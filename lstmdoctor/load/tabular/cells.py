@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.records import Scaler
-from lstmdoctor.load.sequences.roles import listed
 from lstmdoctor.load.tabular.figures import readings
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.records import Data, Expects
-from lstmdoctor.load.sequences.roles import listed
 from lstmdoctor.load.sequences.shapes import fit_target, is_whole, takes
 from lstmdoctor.load.tabular.cells import find_columns, fitted_columns, folded, holds_numbers, labels_in
 from lstmdoctor.load.tabular.scaling import choose_scaling, scaled
