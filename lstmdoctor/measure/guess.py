@@ -62,11 +62,11 @@ def calibrated(problem: Problem, output: Tensor, batch: Batch, rows: np.ndarray)
     return min((problem.answers(output, batch, rows, scale) for scale in scales), key=lambda a: a.loss.sum())
 
 
-def clearly_better(new: Answers, old: Answers, problem: Problem, z: float = CLEAR_LEAD) -> bool:
+def clearly_better(new: Answers, old: Answers, problem: Problem, caution: float = 1.0) -> bool:
     saving = (old.loss - new.loss).mean()
     # Two perfect classifiers differ in loss only by their margins.
-    least = max(_CLEAR_SAVING * old.loss.mean(), 0.0 if problem.kind == "regression" else 0.01)
-    return bool(saving > least) and lead(new, new.loss, old.loss) > z
+    least = caution * max(_CLEAR_SAVING * old.loss.mean(), 0.0 if problem.kind == "regression" else 0.01)
+    return bool(saving > least) and lead(new, new.loss, old.loss) > caution * CLEAR_LEAD
 
 
 def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
@@ -180,13 +180,16 @@ def _search(
     # Take back each departure that does not earn its place.
     for name in ("between", "last", "first", "readout"):
         plainer = _changed(best, name, getattr(usual, name))
-        best = best if clearly_better(answers(best), answers(plainer), problem) else plainer
+        caution = 1.0 if name == "readout" else 2 / 3  # a wrong activation accuses no one
+        best = best if clearly_better(answers(best), answers(plainer), problem, caution) else plainer
     # To blame the padding, it must also beat the readouts that would clear the model.
     for readout in choices["readout"] if best.reads_padding else ():
         innocent = _changed(best, "readout", readout)
-        z = CLEAR_LEAD if best.readout == f"{readout}-padded" else CLEAR_LEAD / 2
-        if not innocent.reads_padding and not clearly_better(answers(best), answers(innocent), problem, z):
+        caution = 1.0 if best.readout == f"{readout}-padded" else 0.5
+        if not innocent.reads_padding and not clearly_better(
+            answers(best), answers(innocent), problem, caution
+        ):
             best = innocent
             break
     skilled = any(m.gain.z > CLEAR_LEAD for m in skill_of(answers(best), problem).measures)
-    return best if skilled and clearly_better(answers(best), answers(usual), problem) else usual
+    return best if skilled and clearly_better(answers(best), answers(usual), problem, 2 / 3) else usual

@@ -56,7 +56,10 @@ MODELS = {
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_rebuilt_model_scores_as_the_real_one(name, tmp_path):
-    model, (x, y) = fit(MODELS[name](), *values(), rate=0.01).eval(), values()
+    model, (x, y) = (
+        fit(fit(MODELS[name](), *values(1500)), *values(1500), steps=60, rate=0.002).eval(),
+        values(),
+    )
     report = examine(saved(model, tmp_path), (x, y))
     assert report.score.value == pytest.approx(
         1 - ((model(x) - y) ** 2).mean().item() / y.var(correction=0).item(), abs=1e-4

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 import torch
@@ -52,6 +53,8 @@ def overhead() -> dict[str, float]:
     return ratios
 
 
-if __name__ == "__main__":
+def table() -> Iterator[str]:
+    yield "| Training | Time with `watch` ÷ without |\n|---|---|"
     for name, ratio in overhead().items():
-        print(f"{name}: {ratio:.3f}")
+        rows, steps, inputs, hidden, layers = MODELS[name][0]
+        yield f"| batches of {rows} × {steps}, {inputs}, {layers} × {hidden} | {ratio:.3f} |"
