@@ -1,9 +1,9 @@
 """Everything a user can set, whether by flag, keyword or `[tool.lstmdoctor]`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from lstmdoctor.errors import InputError
 
@@ -68,7 +68,7 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """From Python keywords, in which one name may stand for a list of them, and a string for a path."""
-        values, kinds = dict(keywords), get_type_hints(cls)
+        values, kinds = dict(keywords), {each.name: each.type for each in fields(cls)}
         for name, value in keywords.items():
             if name not in kinds:
                 raise InputError(f"there is no option {name!r}; there are: {', '.join(kinds)}")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from lstmdoctor.load.layers import Layer, layers_in, layers_of
 from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Checkpoint, Data, Expects
 from lstmdoctor.load.seeding import seeded
-from lstmdoctor.measure.bare import adapted
+from lstmdoctor.measure.bare import adapted, is_bare
 from lstmdoctor.measure.borrow import borrowed
 from lstmdoctor.measure.devices import choose_device, full_precision
 from lstmdoctor.measure.exam import Exam
@@ -38,7 +39,7 @@ class Subject:
     module: nn.Module | None = None
     notes: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def layers(self) -> list[Layer]:
         if self.module is not None and (found := layers_in(self.module)):
             return found
@@ -49,7 +50,7 @@ class Subject:
             raise InputError(f"{self.source}: {name} cannot be examined: {reason}")
         raise NoRecurrentLayer(f"{self.source}: no LSTM, GRU or RNN layer was found in it")
 
-    @property
+    @cached_property
     def own(self) -> bool:
         """Whether the user's own module can be traced. Hand-written cells are rebuilt from their weights."""
         return self.module is not None and bool(layers_in(self.module))
@@ -59,6 +60,8 @@ class Subject:
         if self.checkpoint and not self.own:
             return draft(self.checkpoint, self.layers).expects(self.checkpoint)
         assert self.module is not None
+        if is_bare(self.module):
+            return Expects(self.layers[0].input_size)
         tables = [module for module in self.module.modules() if isinstance(module, nn.Embedding)]
         # One that is narrower than the layer's input is for a side input, such as a station id.
         tables = [table for table in tables if table.embedding_dim >= self.layers[0].input_size]
@@ -80,7 +83,7 @@ def open_subject(model: Model, options: Options) -> Subject:
         from lstmdoctor.load.construct import construct
 
         if checkpoint:
-            _ = subject.layers  # a search passes over a file without any, whatever the class
+            _ = Subject(subject.source, checkpoint).layers  # a search passes over a file without any
         with seeded():
             subject.module, notes = construct(options, checkpoint)
         subject.notes += notes
@@ -102,7 +105,7 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
             model = stack.enter_context(borrowed(subject.module, device))
             tensors = dict(model.state_dict())
             fresh = subject.checkpoint is None and options.model is not None
-            yield Exam(layers_in(model), tensors, adapted(model, options), model, data, fresh=fresh)
+            yield Exam(layers_in(model), tensors, adapted(model, data, options), model, data, fresh=fresh)
         else:
             yield _rebuilt_exam(subject, data, options, device)
 

@@ -1,9 +1,9 @@
 """Traces and gate statistics of a model, without any verdict."""
 
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,10 @@ from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Data
 from lstmdoctor.load.writing import writing
 from lstmdoctor.measure import sampling
-from lstmdoctor.measure.bare import adapted, is_bare, run_bare
+from lstmdoctor.measure.bare import is_bare
 from lstmdoctor.measure.borrow import borrowed
 from lstmdoctor.measure.devices import choose_device, full_precision
-from lstmdoctor.measure.replay import replaying
+from lstmdoctor.measure.replay import Observer, Replayer, replaying
 from lstmdoctor.measure.runner import Runner
 from lstmdoctor.measure.stats import Stats, Tallies
 from lstmdoctor.measure.traces import Recorder, Trace
@@ -41,88 +41,103 @@ def trace(
     """
     settings = Options.of(options)
     subject = open_subject(model, settings)
+    bare = is_bare(subject.module)
+    if state is not None and not bare:
+        raise InputError("state= is for a bare recurrent module; pass it to a model through forward=")
     if isinstance(x, PackedSequence):
         x, lengths = pad_packed_sequence(x, batch_first=True)
-    elif subject.module is not None and is_bare(subject.module):
-        x = torch.as_tensor(x)
-        if x.ndim == 2 and x.shape[1] == subject.layers[0].input_size:  # one sequence
-            x = x[None]
-        elif not getattr(subject.module, "batch_first", True):
-            x = x.transpose(0, 1)
-    if state is not None:
-        if subject.module is None or not is_bare(subject.module):
-            raise InputError("state= is for a bare recurrent module; pass it to a model through forward=")
-        settings = replace(settings, forward=lambda module, x, lengths: run_bare(module, x, lengths, state))
+    elif bare:
+        x = _batch_first(subject, x)
 
-    as_given = subject.own and lengths is None and isinstance(x, Tensor | np.ndarray)
+    as_given = subject.own and lengths is None and isinstance(x, Tensor | np.ndarray) and x.ndim > 1
     if as_given:
         values = torch.as_tensor(x).detach().cpu()
-        data = Data(
-            (values.float() if values.dtype == torch.bfloat16 else values).numpy(),
-            np.full(len(x), x.shape[1]),
-        )
+        values = values.float() if values.dtype == torch.bfloat16 else values
+        data = Data(values.numpy(), np.full(len(x), x.shape[1]))
     else:
         data = read_data(
             {"x": x} if lengths is None else {"x": x, "lengths": lengths}, settings, subject.expects
         )
-    recorder, batch = Recorder(), data.batch(slice(None))
-    with (
-        _running(subject, data, settings, as_given) as runner,
-        replaying(runner.model, recorder.observe) as replayer,
-    ):
-        replayer.begin(batch.real)
-        runner(batch)
-    return {
-        name: recording.trace(data.steps if lengths is not None else None)
-        for name, recording in recorder.items()
-    }
+    recorder = Recorder(with_inputs=False)
+    with _running(subject, data, settings, recorder.observe, as_given, state) as run:
+        run(data, slice(None))
+    return {name: recording.trace(None if as_given else data.steps) for name, recording in recorder.items()}
 
 
 def gate_stats(model: Model, data: Any, **options: Any) -> dict[str, Stats]:
     """Each gate's statistics over the real steps of all of the data, by layer. Memory stays flat."""
     settings = Options.of(options)
     subject = open_subject(model, settings)
-    if (
-        isinstance(data, Tensor | np.ndarray)
-        and data.ndim == 3
-        and not getattr(subject.module, "batch_first", True)
-    ):
-        data = data.swapaxes(0, 1) if subject.module is not None and is_bare(subject.module) else data
-    chunks, layers, tallies = stream_data(data, settings, subject.expects), subject.layers, Tallies()
+    data = _batch_first(subject, data) if is_bare(subject.module) else data
+    chunks, tallies = stream_data(data, settings, subject.expects), Tallies()
     chunk = next(chunks, None)
     if chunk is None:
         raise InputError("the data holds no sequences")
-    with _running(subject, chunk, settings) as runner, replaying(runner.model, tallies.observe) as replayer:
+    with _running(subject, chunk, settings, tallies.observe) as run:
         while chunk is not None:
-            for _, batch in sampling.batches(chunk, np.arange(len(chunk)), layers, runner.model):
-                replayer.begin(batch.real)
-                runner(batch)
+            for rows in sampling.split(chunk, np.arange(len(chunk)), subject.layers, subject.module):
+                run(chunk, slice(rows[0], rows[-1] + 1))
             chunk = next(chunks, None)
     return tallies.stats()
 
 
+def _batch_first(subject: Subject, x: Any) -> Any:
+    """A bare module's array is laid out as the module takes it."""
+    if not isinstance(x, Tensor | np.ndarray):
+        return x
+    if x.ndim == 2 and x.shape[1] == subject.layers[0].input_size:  # one sequence
+        return x[None]
+    return x if x.ndim < 3 or getattr(subject.module, "batch_first", True) else x.swapaxes(0, 1)
+
+
 @contextmanager
-def _running(subject: Subject, data: Data, options: Options, as_given: bool = False) -> Iterator[Runner]:
-    """A live model stays on its device unless another is asked for."""
+def _running(
+    subject: Subject,
+    data: Data,
+    options: Options,
+    observe: Observer,
+    as_given: bool = False,
+    state: Any = None,
+) -> Iterator[Callable[[Data, slice], None]]:
+    """Gives a function that runs some rows. A live model stays on its device unless another is asked for."""
     device = None if subject.own and options.device == "auto" else choose_device(options.device)
-    model: nn.Module | None = subject.module
-    try:
-        if model is None or not subject.own:
-            assert subject.checkpoint is not None
-            if subject.checkpoint.unknown_order:
-                raise Unavailable("the order of its hand-written gates is not known")
-            model = Rebuilt(draft(subject.checkpoint, subject.layers), data, subject.checkpoint)
-            options = replace(options, forward=_states_only)
-        with (
-            borrowed(model, device),
-            full_precision(device or subject.layers[0].weight_ih.device),
-            torch.no_grad(),
-        ):
-            runner = Runner(model, data, adapted(model, options).forward, as_given)
+    model, forward = subject.module, options.forward
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(full_precision(device or subject.layers[0].weight_ih.device))
+        if model is not None and is_bare(model) and not forward:
+            yield partial(_run_bare, Replayer(observe, lambda layer: layer.to(device)), model, state)
+            return
+        try:
+            if model is None or not subject.own:
+                model, forward = _rebuilt(subject, data), _states_only
+            runner = Runner(stack.enter_context(borrowed(model, device)), data, forward, as_given)
             _ = runner.call  # so that the search for how to call it is not recorded
-            yield runner
-    except Unavailable as reason:
-        raise InputError(f"the model cannot be run: {reason}") from None
+            replayer = stack.enter_context(replaying(model, observe))
+
+            def run(data: Data, rows: slice) -> None:
+                batch = data.batch(rows, copy=False)
+                replayer.begin(batch.real)
+                runner(batch)
+
+            yield run
+        except Unavailable as reason:
+            raise InputError(f"the model cannot be run: {reason}") from None
+
+
+def _run_bare(replayer: Replayer, module: nn.Module, state: Any, data: Data, rows: slice) -> None:
+    batch, size = data.batch(rows, copy=False), replayer.equations("", module)[0].layer.input_size
+    if batch.x[0, 0].numel() != size:
+        raise InputError(f"the model takes {size} features a step, but x has shape {data.x.shape}")
+    replayer.begin(batch.real)
+    replayer.run_bare(module, batch.x, batch.lengths if data.pad_side == "right" else None, state)
+
+
+def _rebuilt(subject: Subject, data: Data) -> Rebuilt:
+    assert subject.checkpoint is not None
+    if subject.checkpoint.unknown_order:
+        raise Unavailable("the order of its hand-written gates is not known")
+    return Rebuilt(draft(subject.checkpoint, subject.layers), data, subject.checkpoint)
 
 
 def _states_only(model: Rebuilt, x: Tensor, lengths: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import lstmdoctor
 from benchmarks.speed import by_hand
 
-ROUNDS = 7
+ROUNDS = 9
 
 
 class Shape(NamedTuple):

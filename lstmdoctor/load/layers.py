@@ -65,6 +65,9 @@ class Layer:
         """(slices × H, ...) as (slices, H, ...)."""
         return tensor.unflatten(0, (len(self.cell.slices), -1))
 
+    def to(self, device: torch.device | None) -> "Layer":
+        return replace(self, **{part: t.to(device) for part, t in self.tensors.items()})  # type: ignore[arg-type]
+
     def read_as(self, order: str, forget_offset: float = 0.0) -> "Layer":
         """The layer in PyTorch's order, supposing that its slices are stored in `order`."""
         slots = slots_in(order, self.cell)

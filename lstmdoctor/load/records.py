@@ -101,11 +101,12 @@ class Data:
     def padded(self) -> bool:
         return bool((self.lengths < self.steps).any())
 
-    def batch(self, rows: np.ndarray | slice) -> Batch:
-        """A copy of some rows, so that nothing a model does in place reaches the user's data."""
+    def batch(self, rows: np.ndarray | slice, copy: bool = True) -> Batch:
+        """Some rows; a copy, so that nothing that is done to them in place reaches the user's data."""
 
         def take(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.array(array[rows], order="C"))
+            part = np.require(array[rows], requirements="CWE")
+            return torch.from_numpy(part.copy() if copy and np.may_share_memory(part, array) else part)
 
         lengths = take(self.lengths)
         real = torch.arange(self.steps) < lengths[:, None]

@@ -1,14 +1,15 @@
 """Each cell's equations, forward and backward, written once for every schedule.
 
-All slices of a step lie side by side in one buffer. The candidate is held as (g + 1) / 2, which is σ(2z), so
-that a single sigmoid serves the whole buffer; it is several times faster than tanh on a CPU.
+A step's inputs lie side by side as [x, 1, h], so that one matmul gives every pre-activation with its bias.
+The candidate g is held as σ(−2z), which is (1 − g) / 2, so that one sigmoid serves all slices; on a CPU it is
+several times faster than tanh.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lstmdoctor.load.layers import Layer
 
@@ -29,38 +30,42 @@ Backward = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]
 class Equations:
     """A plain RNN, and what the gated cells share."""
 
+    # Multiply-adds a step. Below it, Python's cost per step outweighs letting the native kernel run first.
+    stepping_from = 100_000
+
     def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-        self.size = layer.hidden_size
-        self.count = len(layer.cell.slices)
-        gain = layer.weight_ih.new_ones(self.count, self.size)
-        gain[layer.cell.slices.index("candidate")] = 2
-        gain = gain.flatten()
-        self.w_in, self.w_back = layer.weight_ih.T * gain, layer.weight_hh.T * gain
-        self.b_in, self.b_back = (
-            torch.zeros_like(gain) if bias is None else bias * gain for bias in (layer.bias_ih, layer.bias_hh)
+        self.layer, self.size, self.count = layer, layer.hidden_size, len(layer.cell.slices)
+        like = layer.weight_ih
+        self.minus_two, self.one = like.new_tensor(-2), like.new_tensor(1)  # Python scalars cost more a call
+        biases = [bias for bias in (layer.bias_ih, layer.bias_hh) if bias is not None]
+        weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1)
+        layer.sliced(weight)[layer.cell.slices.index("candidate")] *= -2
+        self.weight = weight.T
+        # oneDNN multiplies large matrices a fifth faster than the default, which pays for converting to it.
+        large = (
+            weight.numel() >= 300_000 and weight.dtype == torch.float32 and weight.is_cpu and self.count == 4
         )
-        self.bias = self.b_in + self.b_back
+        self.onednn_weight = weight.to_mkldnn() if large and torch.backends.mkldnn.is_available() else None
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         """PyTorch's kernel for a whole sequence."""
         return torch.rnn_relu if self.layer.variant == "relu" else torch.rnn_tanh
 
-    def drive(self, x: Tensor, slices: Tensor) -> None:
-        """Starts `slices` (rows, slices × H) with the input's share of the pre-activations."""
-        torch.addmm(self.bias, x, self.w_in, out=slices)
+    def candidate(self, held: Tensor, out: Tensor) -> Tensor:
+        return torch.add(self.one, held, alpha=-2, out=out)
 
-    def activate(self, slices: Tensor, h: Tensor) -> None:
-        """Adds the previous state's share and applies the activations, in place."""
-        slices.addmm_(h, self.w_back)
-        if self.layer.variant == "relu":
-            slices.relu_().mul_(0.25).add_(0.5)
+    def activate(self, inputs: Tensor, slices: Tensor) -> None:
+        """Fills `slices` from rows of [x, 1, h]."""
+        if self.onednn_weight is not None and len(inputs) >= 64:
+            torch.sigmoid(nn.functional.linear(inputs.to_mkldnn(), self.onednn_weight).to_dense(), out=slices)
+        elif self.layer.variant == "relu":
+            torch.mm(inputs, self.weight, out=slices).clamp_max_(0).mul_(0.25).add_(0.5)
         else:
-            slices.sigmoid_()
+            torch.mm(inputs, self.weight, out=slices).sigmoid_()
 
-    def advance(self, slices: Tensor, h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        torch.mul(slices, 2, out=next_h).sub_(1)
+    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
+        self.candidate(slices[0], next_h)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         """Here `steps` holds the candidate itself."""
@@ -75,24 +80,25 @@ class Equations:
 
 
 class LSTMEquations(Equations):
+    stepping_from = 1_500_000  # the only fused kernel on a CPU
+
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         return torch.lstm
 
     @staticmethod
-    def written(i: Tensor, g: Tensor, out: Tensor) -> Tensor:
-        """What a step adds to the cell."""
-        return torch.mul(g, 2, out=out).sub_(1).mul_(i)
+    def written(i: Tensor, held: Tensor, out: Tensor) -> Tensor:
+        """i·g: what a step adds to the cell."""
+        return torch.addcmul(i, i, held, value=-2, out=out)
 
-    def advance(self, slices: Tensor, h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        i, f, g, o = slices.chunk(4, 1)
+    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
+        i, f, g, o = slices
         self.written(i, g, next_c).addcmul_(f, c)
-        projection = self.layer.weight_hr
-        shown = next_h if projection is None else torch.empty_like(c)
-        torch.mul(next_c, -2, out=shown).sigmoid_()
-        torch.addcmul(o, o, shown, value=-2, out=shown)  # o·tanh(c), as tanh(c) = 1 − 2σ(−2c)
-        if projection is not None:
-            torch.mm(shown, projection.T, out=next_h)
+        held = torch.mul(next_c, self.minus_two).sigmoid_()  # tanh(c), held as the candidate is
+        if self.layer.weight_hr is None:
+            self.written(o, held, next_h)
+        else:
+            torch.mm(self.written(o, held, held), self.layer.weight_hr.T, out=next_h)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         assert steps.cell is not None
@@ -116,34 +122,35 @@ class LSTMEquations(Equations):
 class GRUEquations(Equations):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
-        self.split = 2 * self.size
+        self.split, self.inputs = 2 * self.size, layer.input_size
         self.reset_before = layer.variant == "reset-before"
-        self.w_gates, self.w_new = (part.contiguous() for part in self.w_back.split(self.split, 1))
-        self.b_new = self.b_back[self.split :]
-        if not self.reset_before:  # the reset gate scales this bias, so it cannot be summed with the other
-            self.bias[self.split :] = self.b_in[self.split :]
+        self.w_gates, new = (part.contiguous() for part in self.weight.split(self.split, 1))
+        self.w_given, self.w_new = new[: self.inputs + 1].clone(), new[self.inputs :]
+        if layer.bias_hh is not None and not self.reset_before:  # the reset gate scales this bias too
+            self.w_new[0] = -2 * layer.bias_hh[self.split :]
+            self.w_given[-1] -= self.w_new[0]
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         return None if self.reset_before else torch.gru
 
-    def activate(self, slices: Tensor, h: Tensor) -> None:
-        gates, new = slices.split(self.split, 1)
-        reset = gates.addmm_(h, self.w_gates).sigmoid_()[:, : self.size]
+    def activate(self, inputs: Tensor, slices: Tensor) -> None:
+        # Sigmoid is much slower on a view with gaps, so the parts are made whole and then joined.
+        gates = torch.mm(inputs, self.w_gates).sigmoid_()
+        new, reset = torch.mm(inputs[:, : self.inputs + 1], self.w_given), gates[:, : self.size]
         if self.reset_before:
-            new.addmm_(reset * h, self.w_new)
+            new.addmm_(reset * inputs[:, self.inputs + 1 :], self.w_new[1:])
         else:
-            new.addcmul_(reset, torch.addmm(self.b_new, h, self.w_new))
-        new.sigmoid_()
+            new.addcmul_(reset, torch.mm(inputs[:, self.inputs :], self.w_new))
+        torch.cat([gates, new.sigmoid_()], 1, out=slices)
 
-    def advance(self, slices: Tensor, h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        _, update, new = slices.chunk(3, 1)
-        torch.mul(new, 2, out=next_h).sub_(1).lerp_(h, update)
+    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
+        self.candidate(slices[2], next_h).lerp_(h, slices[1])
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         r, z, n = steps.slices.chunk(3, -1)
         w_gates, w_new = self.layer.weight_hh.split(self.split)
-        was_reset = h_before if self.reset_before else (h_before @ self.w_new + self.b_new) / 2
+        was_reset = h_before if self.reset_before else h_before @ w_new.T + self.w_new[0] / -2
         to_new, to_update, to_reset = (
             (1 - z) * (1 - n * n),
             (h_before - n) * z * (1 - z),

@@ -1,6 +1,6 @@
 """Answers a call to a recurrent module with our own computation, which shows its gates on the way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -28,6 +28,7 @@ class Sweep:
     packed: bool
     turn: Callable[[Tensor], Tensor]  # between the model's time order and the layer's, either way
     unsort: Tensor | None  # restores the order of the rows before packing
+    needed: bool  # whether anything reads the layer's output
 
     @property
     def layer(self) -> Layer:
@@ -36,7 +37,7 @@ class Sweep:
     def run(
         self, x: Tensor, h: Tensor, c: Tensor, on_block: OnBlock = lambda *_: None
     ) -> tuple[Tensor, Tensor]:
-        return run_layer(self.equations, x, h, c, self.lengths, on_block)
+        return run_layer(self.equations, x, h, c, self.lengths, on_block, self.needed)
 
     def as_given(self, values: Tensor) -> Tensor:
         """(T, N, ...) in the layer's order as (N, T, ...) in the model's."""
@@ -66,7 +67,7 @@ class Replayer:
         layers = self.equations(call.name, call.module)
         first, (steps, rows) = layers[0].layer, call.shape
         given = call.input.data if isinstance(call.input, PackedSequence) else call.input
-        states = [] if call.state is None else [call.state] if isinstance(call.state, Tensor) else call.state
+        states = _parts(call.state)
         sizes = (first.output_size, first.hidden_size)
         if given.shape[-1] != first.input_size or any(
             state.numel() != len(layers) * rows * size for state, size in zip(states, sizes, strict=False)
@@ -74,51 +75,74 @@ class Replayer:
             return call.native()  # which raises PyTorch's own error
 
         x, lengths = _time_first(call)
-        x = x.to(first.weight_ih.dtype)
-        initial = [x.new_zeros(len(layers), rows, size) for size in sizes]
-        initial[: len(states)] = [state.to(x.dtype).reshape(len(layers), rows, -1) for state in states]
         packed = call.input if isinstance(call.input, PackedSequence) else None
-        sort, unsort = (
-            (packed.sorted_indices, packed.unsorted_indices) if packed is not None else (None, None)
-        )
-        if sort is not None:
-            initial = [state[:, sort] for state in initial]
+        order = (None, None) if packed is None else (packed.sorted_indices, packed.unsorted_indices)
+        output, final = self._sweep(call.name, call.module, x, lengths, states, packed is not None, *order)
+        return _as_result(call, output.to(given.dtype), lengths, [state.to(given.dtype) for state in final])
 
-        offset, rows_before = self.done.get(call.module, (0, 0))
-        continues = rows == rows_before and call.state is not None
+    def run_bare(self, module: nn.Module, x: Tensor, lengths: Tensor | None, state: Any = None) -> None:
+        """Shows the observer a bare module on batch-first `x`, as if packed, without calling the module."""
+        like = self.equations("", module)[0].weight
+        x = x.reshape(*x.shape[:2], -1).to(like.device)
+        if lengths is None or int(lengths.min()) == x.shape[1]:
+            lengths, sort, unsort = torch.full((len(x),), x.shape[1]), None, None
+        else:
+            lengths, sort = lengths.sort(descending=True, stable=True)
+            sort, unsort = sort.to(x.device), sort.argsort().to(x.device)
+            x = x.index_select(0, sort)
+        states = [part.to(like.device) for part in _parts(state)]
+        self._sweep(
+            "", module, x.transpose(0, 1), lengths, states, sort is not None, sort, unsort, answer=False
+        )
+
+    def _sweep(
+        self,
+        name: str,
+        module: nn.Module,
+        x: Tensor,
+        lengths: Tensor,
+        states: Sequence[Tensor],
+        packed: bool,
+        sort: Tensor | None,
+        unsort: Tensor | None,
+        answer: bool = True,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Runs each layer over (T, N, D). Returns the top one's output and the final states, if to `answer`."""
+        layers, (steps, rows) = self.equations(name, module), x.shape[:2]
+        first = layers[0].layer
+        x = x.to(first.weight_ih.dtype)
+        initial = [x.new_zeros(len(layers), rows, size) for size in (first.output_size, first.hidden_size)]
+        for slot, state in enumerate(states):
+            state = state.to(x.dtype).reshape(len(layers), rows, -1)
+            initial[slot] = state if sort is None else state[:, sort]
+
+        offset, rows_before = self.done.get(module, (0, 0))
+        continues = rows == rows_before and bool(states)
         if continues and self.real is not None and len(self.real) != rows:  # one sequence after another
             continues = steps == 1 and bool(initial[0].any())
         offset = offset if continues else 0
-        self.done[call.module] = offset + steps, rows
-        real, step = self._place(lengths, offset, steps, packed is not None)
-        real, step, ends = real.to(x.device), step.to(x.device), (lengths - 1).to(x.device)
-        every_row = torch.arange(rows, device=x.device)
+        self.done[module] = offset + steps, rows
+        real, step = (part.to(x.device) for part in self._place(lengths, offset, steps, packed))
+        ends, every_row = (lengths - 1).to(x.device), torch.arange(rows, device=x.device)
+        backwards = _reversal(steps, ends) if packed and layers[-1].layer.reverse else None
 
         finals, outputs = [], []
         for index, equations in enumerate(layers):
-            turn = (
-                partial(_reverse, ends=ends, ragged=packed is not None) if equations.layer.reverse else _same
-            )
+            turn = partial(_reverse, places=backwards) if equations.layer.reverse else _same
+            needed = answer or equations.layer.index < layers[-1].layer.index
             sweep = Sweep(
-                equations,
-                lengths.tolist(),
-                turn(real),
-                turn(step),
-                continues,
-                packed is not None,
-                turn,
-                unsort,
+                equations, lengths.tolist(), turn(real), turn(step), continues, packed, turn, unsort, needed
             )
             hidden, last_cell = self.observe(sweep, turn(x), initial[0][index], initial[1][index])
-            finals.append((hidden[ends, every_row], last_cell))
-            outputs.append(turn(hidden))
-            if index + 1 == len(layers) or not layers[index + 1].layer.reverse:
-                x, outputs = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), []
+            if answer:
+                finals.append((hidden[ends, every_row], last_cell))
+            if needed:
+                outputs.append(turn(hidden))
+                if index + 1 == len(layers) or not layers[index + 1].layer.reverse:
+                    x, outputs = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), []
 
-        final = [torch.stack(part).to(given.dtype) for part in zip(*finals, strict=True)]
-        final = final[: 2 if first.cell.kind == "lstm" else 1]
-        final = final if unsort is None else [state[:, unsort] for state in final]
-        return _as_result(call, x.to(given.dtype), lengths, final)
+        final = [torch.stack(part) for part in zip(*finals, strict=True)][: 1 + (first.cell.kind == "lstm")]
+        return x, final if unsort is None else [state[:, unsort] for state in final]
 
     def _place(self, lengths: Tensor, offset: int, steps: int, packed: bool) -> tuple[Tensor, Tensor]:
         """Which of a call's (T, N) positions are real, and how far into its sequence each one is."""
@@ -151,11 +175,22 @@ def _same(values: Tensor) -> Tensor:
     return values
 
 
-def _reverse(values: Tensor, ends: Tensor, ragged: bool) -> Tensor:
-    if not ragged:
-        return values.flip(0)
-    at = torch.arange(len(values), device=values.device)[:, None]
-    return values[torch.where(at <= ends, ends - at, at), torch.arange(len(ends), device=values.device)]
+def _parts(state: Any) -> Sequence[Tensor]:
+    return [] if state is None else [state] if isinstance(state, Tensor) else state
+
+
+def _reversal(steps: int, ends: Tensor) -> Tensor:
+    """The flat (T, N) places that turn each row round within its own length."""
+    at = torch.arange(steps, device=ends.device)[:, None]
+    return (
+        torch.where(at <= ends, ends - at, at) * len(ends) + torch.arange(len(ends), device=ends.device)
+    ).flatten()
+
+
+def _reverse(values: Tensor, places: Tensor | None) -> Tensor:
+    return (
+        values.flip(0) if places is None else values.flatten(0, 1).index_select(0, places).view(values.shape)
+    )
 
 
 def _time_first(call: Call) -> tuple[Tensor, Tensor]:

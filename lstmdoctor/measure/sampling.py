@@ -13,7 +13,7 @@ from lstmdoctor.options import SEED, Options
 
 FEWEST, MOST = 64, 2000  # sequences in a default sample
 _WORK = 3e10  # multiply-adds for one pass over a default sample: a fraction of a second on a CPU
-_BATCH_VALUES = 2**23
+_BATCH_VALUES = 2**24
 
 
 def cost(data: Data, layers: list[Layer]) -> int:
@@ -41,13 +41,16 @@ def batch_size(data: Data, layers: list[Layer], model: nn.Module | None) -> int:
     return int(np.clip(_BATCH_VALUES // (data.steps * max(widths)), 2, 512))
 
 
+def split(data: Data, rows: np.ndarray, layers: list[Layer], model: nn.Module | None) -> list[np.ndarray]:
+    """Parts of nearly equal size, so that none is left with one row, which many models cannot squeeze."""
+    count = -(-len(rows) // batch_size(data, layers, model))
+    return np.array_split(rows, max(1, min(count, len(rows) // 2)))
+
+
 def batches(
     data: Data, rows: np.ndarray, layers: list[Layer], model: nn.Module | None
 ) -> Iterator[tuple[np.ndarray, Batch]]:
-    """Batches of nearly equal size, so that none is left with one row, which many models cannot squeeze."""
-    count = -(-len(rows) // batch_size(data, layers, model))
-    for part in np.array_split(rows, max(1, min(count, len(rows) // 2))):
-        yield part, data.batch(part)
+    return ((part, data.batch(part)) for part in split(data, rows, layers, model))
 
 
 def last_steps(batch: Batch, count: int) -> Batch:

@@ -7,81 +7,102 @@ PyTorch's kernel find every h and then gets all gates at once, and wins on long 
 import math
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lstmdoctor.measure.equations import Equations, LSTMEquations, Steps
 
-BLOCK_VALUES = 2**19
+BLOCK_VALUES = 2**20
 GPU_BLOCK_VALUES = 2**25
-STEPPING_FROM = (
-    600_000  # multiply-adds a step; below it, Python's cost per step outweighs the repeated matmul
-)
 
 OnBlock = Callable[[int, Steps], None]  # takes the block's first step; the buffers are reused afterwards
 
 
+def zeros(like: Tensor, *shape: int) -> Tensor:
+    """NumPy asks Linux for huge pages, which makes the first writes to a large array four times faster."""
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(shape, np.float64 if like.dtype == torch.float64 else np.float32))
+
+
+class Block:
+    """The buffers for some steps of some rows."""
+
+    def __init__(self, equations: Equations, steps: int, rows: int) -> None:
+        layer, like = equations.layer, equations.weight
+        self.equations, self.shape = equations, (steps, rows)
+        self.inputs = like.new_empty(steps + 1, rows, len(like))
+        self.x, ones, self.h = self.inputs.split([layer.input_size, 1, layer.output_size], 2)
+        ones.fill_(1)
+        self.slices, self.c = (
+            like.new_empty(steps, rows, like.shape[1]),
+            like.new_empty(steps + 1, rows, equations.size),
+        )
+
+    def fill(self, x: Tensor, h: Tensor, c: Tensor) -> None:
+        equations, (steps, rows) = self.equations, self.shape
+        self.x[:-1], self.h[0], self.c[0] = x, h, c
+        wide = x.device.type == "cpu" and rows * equations.weight.numel() >= equations.stepping_from
+        if wide or steps == 1 or equations.native is None:
+            for inputs, slices, parts, *states in self._by_step:
+                equations.activate(inputs, slices)
+                equations.advance(parts, *states)
+        else:
+            self._replay(x, equations.native)
+
+    @cached_property
+    def _by_step(self) -> list[tuple]:
+        """Views cost as much as small operations, so they are made once for all blocks of one shape."""
+        h, c = self.h.unbind(), self.c.unbind()
+        parts = zip(*(part.unbind() for part in self.slices.chunk(self.equations.count, 2)), strict=True)
+        return list(zip(self.inputs, self.slices, parts, h, c, h[1:], c[1:], strict=False))
+
+    def _replay(self, x: Tensor, native: Callable[..., tuple[Tensor, ...]]) -> None:
+        layer, is_lstm = self.equations.layer, isinstance(self.equations, LSTMEquations)
+        h = self.h[:1].contiguous()
+        with warnings.catch_warnings(action="ignore"):  # about weight layout, which the user cannot act on
+            weights, biased = list(layer.tensors.values()), layer.bias_ih is not None
+            state = (h, self.c[:1]) if is_lstm else h
+            self.h[1:] = native(x, state, weights, biased, 1, 0.0, False, False, False)[0]
+        self.equations.activate(self.inputs[:-1].flatten(0, 1), self.slices.flatten(0, 1))
+        if is_lstm:
+            i, f, g, _ = self.slices.chunk(4, -1)
+            scan(f, LSTMEquations.written(i, g, self.c[1:]), self.c[0])
+
+
 def run_layer(
-    equations: Equations, x: Tensor, h: Tensor, c: Tensor, lengths: list[int], on_block: OnBlock
+    equations: Equations, x: Tensor, h: Tensor, c: Tensor, lengths: list[int], on_block: OnBlock, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns every h as (T, N, size), and each row's last c.
+    """Returns every h as (T, N, size), unless nothing needs to `keep` them, and each row's last c.
 
     `x` is (T, N, D), with `lengths` in falling order. A row is dropped from the first block past its end.
     """
     total, rows = x.shape[:2]
-    size, width, out_size = equations.size, equations.count * equations.size, h.shape[1]
-    on_cpu = x.device.type == "cpu"
-    span = min(total, max(1, (BLOCK_VALUES if on_cpu else GPU_BLOCK_VALUES) // (rows * width)))
-    slice_buffer, cell_buffer = x.new_empty(span * rows * width), x.new_empty(span * rows * size)
-    hidden = (x.new_empty if lengths[-1] == total else x.new_zeros)(total, rows, out_size)
-    last_cell = torch.empty_like(c)
+    values = BLOCK_VALUES if x.device.type == "cpu" else GPU_BLOCK_VALUES
+    span = min(total, max(1, values // (rows * equations.weight.shape[1])))
+    hidden, last_cell = zeros(x, total * keep, rows, h.shape[1]), torch.empty_like(c)
+    block = Block(equations, span, rows)
 
-    for start in range(0, total, span):
-        steps = min(span, total - start)
-        block = Steps(
-            slice_buffer[: steps * rows * width].view(steps, rows, width),
-            cell_buffer[: steps * rows * size].view(steps, rows, size),
-            hidden[start : start + steps, :rows],
-        )
-        assert block.cell is not None
-        inputs = x[start : start + steps, :rows].contiguous()
-        equations.drive(inputs.flatten(0, 1), block.slices.flatten(0, 1))
-        wide = on_cpu and rows * width * (out_size + x.shape[2]) >= STEPPING_FROM
-        (_step if wide or steps == 1 or equations.native is None else _replay)(equations, inputs, h, c, block)
-        on_block(start, block if isinstance(equations, LSTMEquations) else block._replace(cell=None))
+    for start in range(0, lengths[0], span):
+        steps = min(span, lengths[0] - start)
+        block = block if block.shape == (steps, rows) else Block(equations, steps, rows)
+        block.fill(x[start : start + steps, :rows], h, c)
+        if keep:
+            hidden[start : start + steps, :rows] = block.h[1:]
+        on_block(start, Steps(block.slices, block.c[1:] if equations.count == 4 else None, block.h[1:]))
 
         ended = rows
         while rows and lengths[rows - 1] <= start + steps:
             rows -= 1
         if rows < ended:
-            last_steps = torch.tensor(lengths[rows:ended]) - 1 - start
-            last_cell[rows:ended] = block.cell[last_steps, torch.arange(rows, ended)]
-        h, c = block.hidden[-1, :rows], block.cell[-1, :rows].clone()
+            last_cell[rows:ended] = block.c[
+                torch.tensor(lengths[rows:ended]) - start, torch.arange(rows, ended)
+            ]
+        h, c = block.h[-1, :rows], block.c[-1, :rows]
     return hidden, last_cell
-
-
-def _step(equations: Equations, x: Tensor, h: Tensor, c: Tensor, block: Steps) -> None:
-    assert block.cell is not None
-    for slices, next_c, next_h in zip(block.slices, block.cell, block.hidden, strict=True):
-        equations.activate(slices, h)
-        equations.advance(slices, h, c, next_h, next_c)
-        h, c = next_h, next_c
-
-
-def _replay(equations: Equations, x: Tensor, h: Tensor, c: Tensor, block: Steps) -> None:
-    assert block.cell is not None and equations.native is not None
-    layer, is_lstm = equations.layer, isinstance(equations, LSTMEquations)
-    state = (h[None].contiguous(), c[None]) if is_lstm else h[None].contiguous()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about weight layout and oneDNN, which the user cannot act on
-        weights, biased = list(layer.tensors.values()), layer.bias_ih is not None
-        hidden = equations.native(x, state, weights, biased, 1, 0.0, False, False, False)[0]
-    block.hidden.copy_(hidden)
-    equations.activate(block.slices.flatten(0, 1), torch.cat([h[None], hidden[:-1]]).flatten(0, 1))
-    if is_lstm:
-        i, f, g, _ = block.slices.chunk(4, -1)
-        scan(f, LSTMEquations.written(i, g, block.cell), c)
 
 
 def scan(keep: Tensor, values: Tensor, first: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Gate statistics that are folded in block by block, so that memory does not grow with the data."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,43 +50,48 @@ class Tally:
         self.layer, self.count = layer, len(layer.cell.slices)
         device = layer.weight_ih.device
         self.precise = {"dtype": torch.float32 if device.type == "mps" else torch.float64, "device": device}
-        # By unit: sums, squares, closed, open. By step: each slice's sums and squares, h², c² and the count.
+        # By unit: sums, squares, low, high. By step: each slice's sums and squares, h², any c², the count.
         self.by_unit = torch.zeros(4, len(layer.weight_ih), **self.precise)  # type: ignore[call-overload]
-        self.by_step = torch.zeros(2 * self.count + 3, 0, **self.precise)  # type: ignore[call-overload]
+        self.by_step = torch.zeros(2 * self.count + 2 + (self.count == 4), 0, **self.precise)  # type: ignore[call-overload]
         self.scratch = layer.weight_ih.new_empty(0)
 
     def observe(self, sweep: Sweep, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         missing = int(sweep.step.max()) + 1 - self.by_step.shape[1]
         if missing > 0:
             self.by_step = torch.nn.functional.pad(self.by_step, (0, missing))
-        return sweep.run(x, h, c, lambda start, block: self.fold(sweep, start, block))
+        # Where all real rows of a step are equally far into their sequences, they can be summed at once.
+        step = sweep.step.masked_fill(~sweep.real, -1).amax(1)
+        abreast = len(h) > 1 and bool(((sweep.step == step[:, None]) | ~sweep.real).all())
+        return sweep.run(x, h, c, partial(self.fold, sweep, step.clamp_min(0) if abreast else None))
 
-    def fold(self, sweep: Sweep, start: int, block: Steps) -> None:
+    def fold(self, sweep: Sweep, shared_step: Tensor | None, start: int, block: Steps) -> None:
+        """Overwrites the block's slices."""
         steps, rows = block.hidden.shape[:2]
-        real = sweep.real[start : start + steps, :rows].flatten()
-        step = sweep.step[start : start + steps, :rows].flatten()
-        values = block.slices.flatten(0, 1)
-        hidden = torch.linalg.vector_norm(block.hidden, dim=2).flatten()
-        cell = hidden if block.cell is None else torch.linalg.vector_norm(block.cell, dim=2).flatten()
+        real, values = sweep.real[start : start + steps, :rows], block.slices
+        states = [block.hidden] if block.cell is None else [block.hidden, block.cell]
+        sizes = torch.stack([*(torch.linalg.vector_norm(state, dim=2) for state in states), real]).square_()
         if not bool(real.all()):
-            kept = real.nonzero()[:, 0]
-            values, step, hidden, cell = (part.index_select(0, kept) for part in (values, step, hidden, cell))
+            values.flatten(0, 1).index_fill_(0, (~real).flatten().nonzero()[:, 0], 0.5)  # counts for nothing
+            sizes.masked_fill_(~real, 0)
         if len(self.scratch) < values.numel():
             self.scratch = values.new_empty(values.numel())
         scratch = self.scratch[: values.numel()].view_as(values)
 
         # Comparing into a float buffer and summing that is several times faster than summing booleans.
-        closed = torch.lt(values, CLOSED, out=scratch).sum(0)
-        opened = torch.gt(values, OPEN, out=scratch).sum(0)
-        centred = torch.sub(values, 0.5, out=scratch)  # so that squares keep the spread of a flat gate
-        sums, row_sums = centred.sum(0), centred.unflatten(1, (self.count, -1)).sum(2)
-        centred.mul_(centred)
-        squares, row_squares = centred.sum(0), centred.unflatten(1, (self.count, -1)).sum(2)
-        self.by_unit += torch.stack([sums, squares, closed, opened])
-        by_row = torch.cat(
-            [row_sums.T, row_squares.T, torch.stack([hidden**2, cell**2, torch.ones_like(cell)])]
+        low, high = (
+            torch.lt(values, CLOSED, out=scratch).sum((0, 1)),
+            torch.gt(values, OPEN, out=scratch).sum((0, 1)),
         )
-        self.by_step.scatter_add_(1, step.expand_as(by_row), by_row.to(self.by_step.dtype))
+        centred = values.sub_(0.5)  # so that squares keep the spread of a flat gate
+        if shared_step is None:
+            step, sizes = sweep.step[start : start + steps, :rows].clamp_min(0).flatten(), sizes.flatten(1)
+            moments = [centred.flatten(0, 1), torch.mul(centred, centred, out=scratch).flatten(0, 1)]
+        else:
+            step, sizes = shared_step[start : start + steps], sizes.sum(2)
+            moments = [centred.sum(1), centred.mul_(centred).sum(1)]
+        self.by_unit += torch.stack([*(moment.sum(0) for moment in moments), low, high])
+        by_step = torch.cat([*(moment.unflatten(1, (self.count, -1)).sum(2).T for moment in moments), sizes])
+        self.by_step.scatter_add_(1, step.expand_as(by_step), by_step.to(self.by_step.dtype))
 
     def stats(self) -> Stats:
         layer, reached = self.layer, self.by_step[-1]
@@ -96,10 +102,9 @@ class Tally:
         for slot, name in enumerate(layer.cell.slices):
             mean, std = _moments(name, by_unit[0, slot], by_unit[1, slot])
             step_moments = _moments(name, by_step[slot], by_step[self.count + slot])
-            gates[name] = GateStats(
-                mean, std, by_unit[2, slot].float(), by_unit[3, slot].float(), *step_moments
-            )
-        hidden = (by_step[-3] * layer.hidden_size / layer.output_size).sqrt().float()
+            closed, opened = by_unit[[3, 2] if name == "candidate" else [2, 3], slot].float()
+            gates[name] = GateStats(mean, std, closed, opened, *step_moments)
+        hidden = (by_step[2 * self.count] * layer.hidden_size / layer.output_size).sqrt().float()
         cell = by_step[-2].sqrt().float() if layer.cell.kind == "lstm" else None
         return Stats(gates, hidden, cell, total, reached.long())
 
@@ -119,5 +124,5 @@ class Tallies(dict[str, Tally]):
 def _moments(name: str, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and std in the slice's own range, from the moments about 0.5 of the values as they are held."""
     std = (square - mean * mean).clamp_min(0).sqrt()
-    mean, std = (2 * mean, 2 * std) if name == "candidate" else (mean + 0.5, std)
+    mean, std = (-2 * mean, 2 * std) if name == "candidate" else (mean + 0.5, std)
     return mean.float(), std.float()

@@ -10,6 +10,7 @@ from torch.nn import functional
 from lstmdoctor.load.layers import Layer
 from lstmdoctor.measure.equations import Steps
 from lstmdoctor.measure.replay import Sweep
+from lstmdoctor.measure.schedules import zeros
 from lstmdoctor.options import SEED
 
 
@@ -46,8 +47,8 @@ class Recording:
         "read" (the gradient that comes from outside the layer), "hidden_gradient" and "cell_gradient".
         """
         parts = [
-            sweep.as_given(piece[name] if name in piece else torch.zeros_like(piece["hidden"][..., 0]))
-            for sweep, piece in zip(self.sweeps, self.pieces, strict=True)
+            piece[name] if name in piece else torch.zeros_like(piece["hidden"][..., 0])
+            for piece in self.pieces
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -68,7 +69,8 @@ class Recording:
 class Recorder(dict[str, Recording]):
     """An observer for `replaying`. A module's second, separate use in one pass is named `lstm.l0#2`."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_inputs: bool = True) -> None:
+        self.with_inputs = with_inputs
         self.uses: dict[str, int] = {}
         self.anchor = torch.empty(0, requires_grad=True)
 
@@ -86,42 +88,45 @@ class Recorder(dict[str, Recording]):
         layer = sweep.layer
         use = self.uses[layer.name] = self.uses.get(layer.name, 0) + (not sweep.continues)
         recording = self.setdefault(layer.name if use == 1 else f"{layer.name}#{use}", Recording(layer))
-        piece = {"real": sweep.real, "x": x.detach()}
+        piece = {"real": sweep.as_given(sweep.real)}
+        if self.with_inputs:
+            piece["x"] = sweep.as_given(x.detach())
         recording.sweeps.append(sweep)
         recording.pieces.append(piece)
         if not torch.is_grad_enabled():
-            return _record(sweep, piece, x, h, c)[1:]
+            return _record(sweep, piece, x, h, c)
         return _Replayed.apply(sweep, piece, x, h, c, self.anchor)
 
 
-def _record(
-    sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Tensor
-) -> tuple[Steps, Tensor, Tensor]:
+def _record(sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    """Puts each block straight into its place in (N, T, ...) arrays, in the model's order of rows and steps."""
     layer, (total, rows) = sweep.layer, x.shape[:2]
-    blank = x.new_zeros if sweep.packed else x.new_empty
-    slices = blank(total, rows, len(layer.weight_ih))
-    cell = blank(total, rows, layer.hidden_size) if layer.cell.kind == "lstm" else None
+    widths = len(layer.weight_ih), layer.hidden_size * (layer.cell.kind == "lstm"), layer.output_size
+    # One row more, which takes the steps that packing leaves out
+    kept = [zeros(x, rows * total + 1, width) for width in widths]
+    places = _places(sweep).masked_fill(~sweep.real & sweep.packed, rows * total)
     candidate = layer.cell.slices.index("candidate")
 
     def keep(start: int, block: Steps) -> None:
-        where = slice(start, start + len(block.hidden)), slice(block.hidden.shape[1])
-        slices[where].copy_(block.slices).unflatten(2, (-1, layer.hidden_size))[:, :, candidate].mul_(2).sub_(
-            1
-        )
-        if cell is not None and block.cell is not None:
-            cell[where] = block.cell
+        held = block.slices.unflatten(2, (-1, layer.hidden_size))[:, :, candidate]
+        sweep.equations.candidate(held, held)
+        at = places[start : start + len(block.hidden), : block.hidden.shape[1]].flatten()
+        for whole, part in zip(kept, block, strict=True):
+            if part is not None:
+                whole.index_copy_(0, at, part.flatten(0, 1))
 
-    hidden, last_cell = sweep.run(x, h, c, keep)
+    result = sweep.run(x, h, c, keep)
+    slices, cell, hidden = (values[:-1].unflatten(0, (rows, total)) for values in kept)
     piece.update(zip(layer.cell.slices, slices.split(layer.hidden_size, -1), strict=True))
-    piece["hidden"] = hidden.clone()  # the model may change its copy in place
-    if cell is not None:
-        piece["cell"] = cell
-    steps = Steps(slices, cell, piece["hidden"])
-    if sweep.packed:
-        for values in steps:
-            if values is not None:
-                values[~sweep.real] = 0
-    return steps, hidden, last_cell
+    piece.update(slices=slices, cell=cell, hidden=hidden)
+    return result
+
+
+def _places(sweep: Sweep) -> Tensor:
+    """For each (T, N) position in the layer's order, its flat index in (N, T) in the model's."""
+    total, rows = sweep.real.shape
+    given = torch.arange(rows * total, device=sweep.real.device).view(rows, total).T
+    return sweep.turn(given if sweep.unsort is None else given[:, sweep.unsort.argsort()])
 
 
 class _Replayed(torch.autograd.Function):
@@ -132,13 +137,15 @@ class _Replayed(torch.autograd.Function):
         context: Any, sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Tensor, anchor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`anchor` asks for a backward pass even where nothing before the layer needs a gradient."""
-        steps, hidden, last_cell = _record(sweep, piece, x, h, c)
-        context.kept = sweep, piece, steps, h.detach().clone(), c.detach().clone()
-        return hidden, last_cell
+        context.kept = sweep, piece, h.detach().clone(), c.detach().clone()
+        return _record(sweep, piece, x, h, c)
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-        sweep, piece, steps, h, c = context.kept
+        sweep, piece, h, c = context.kept
+        places = _places(sweep)
+        slices, cell, hidden = (piece[name].flatten(0, 1)[places] for name in Steps._fields)
+        steps = Steps(slices, cell if cell.numel() else None, hidden)
         from_outside, from_last_cell = seeds
         h_before = torch.cat([h[None], steps.hidden[:-1]])
         c_before = c if steps.cell is None else torch.cat([c[None], steps.cell[:-1]])
@@ -154,9 +161,10 @@ class _Replayed(torch.autograd.Function):
                 dc = dc + from_last_cell * (last_steps == t)[:, None]
             to_slices[t], dh, to_cell[t], dc = step_back(t, to_hidden[t].add_(dh), dc)
 
-        piece["read"] = _size(from_outside)
-        piece["read"][last_steps, torch.arange(len(h), device=h.device)] += _size(from_last_cell)
-        piece["hidden_gradient"], piece["cell_gradient"] = _size(to_hidden), _size(to_cell)
+        read = _size(from_outside)
+        read[last_steps, torch.arange(len(h), device=h.device)] += _size(from_last_cell)
+        sizes = {"read": read, "hidden_gradient": _size(to_hidden), "cell_gradient": _size(to_cell)}
+        piece.update({name: sweep.as_given(values) for name, values in sizes.items()})
         to_input = to_slices @ sweep.layer.weight_ih if context.needs_input_grad[2] else None
         return None, None, to_input, dh, dc, None
 

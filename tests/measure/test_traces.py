@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 import lstmdoctor
 from lstmdoctor.load.reset_before import ResetBeforeGRU
 from lstmdoctor.measure import schedules
+from lstmdoctor.measure.equations import Equations, LSTMEquations
 from lstmdoctor.measure.replay import replaying
 from lstmdoctor.measure.traces import Recorder
 from tests.measure import reference_lstm
@@ -19,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.fixture(params=["stepping", "replaying"], scope="module", autouse=True)
 def schedule(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedules, "STEPPING_FROM", 0 if request.param == "stepping" else float("inf"))
+        for equations in (Equations, LSTMEquations):
+            patch.setattr(equations, "stepping_from", 0 if request.param == "stepping" else float("inf"))
         patch.setattr(schedules, "BLOCK_VALUES", 1500)  # several blocks, with rows ending inside them
         yield
 
@@ -91,6 +93,11 @@ def test_trace_of_a_bare_module_is_batch_first_in_the_callers_row_order(call):
     traces = lstmdoctor.trace(module, x, state=state)
     top = [trace.hidden for name, trace in traces.items() if name.startswith(f"l{module.num_layers - 1}")]
     torch.testing.assert_close(torch.cat(top, 2), output, atol=1e-5, rtol=1e-5)
+
+
+def test_a_large_layer_on_a_wide_batch():
+    module, x = nn.LSTM(64, 256, batch_first=True), torch.randn(64, 6, 64)
+    torch.testing.assert_close(lstmdoctor.trace(module, x)["l0"].hidden, module(x)[0], atol=1e-5, rtol=0)
 
 
 @pytest.fixture

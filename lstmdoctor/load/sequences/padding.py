@@ -11,6 +11,7 @@ from lstmdoctor.options import SEED, Options, Side
 
 SIDES: tuple[Side, ...] = ("right", "left")  # on a tie, the first
 PROBE_ROWS = 256
+CHECKED_ROWS = 32  # where lengths are given, fewer show the side and the value
 PROBE_BYTES = 16 << 20
 
 # How often the pad value may occur inside sequences, as a share of how often it ends one. Unknown words
@@ -63,7 +64,7 @@ def padding_beyond(x: Column, lengths: np.ndarray, sides: tuple[Side, ...] = SID
     short = np.flatnonzero(lengths < widths_of(x))
     if not len(short):
         return Padding(sides[0], np.zeros(())), 1.0
-    picked, rows = _probe(x, short)
+    picked, rows = _probe(x, short, CHECKED_ROWS)
     fits = []
     for side in sides:
         padding = Padding(side, _commonest(rows, side)[0])
@@ -109,9 +110,11 @@ def sides_of(options: Options) -> tuple[Side, ...]:
     return tuple(side for side in SIDES if side == options.pad_side) or SIDES
 
 
-def _probe(x: Column, among: np.ndarray | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
+def _probe(
+    x: Column, among: np.ndarray | None = None, most: int = PROBE_ROWS
+) -> tuple[np.ndarray, list[np.ndarray]]:
     count = len(x) if among is None else len(among)
-    size = min(PROBE_ROWS, max(8, PROBE_BYTES // max(1, x[0].nbytes)))
+    size = min(most, max(8, PROBE_BYTES // max(1, x[0].nbytes)))
     picked = np.arange(count) if count <= size else np.random.default_rng(SEED).choice(count, size, False)
     picked = picked if among is None else among[picked]
     if not isinstance(x, np.memmap):
