@@ -177,6 +177,8 @@ class Exam:
 
     @fact
     def problem(self) -> Problem:
+        if self.runner and self.rebuilt and self.guessed.problem:
+            return self.guessed.problem
         batch = self.data.batch(
             np.resize(self.rows, min(16, sampling.batch_size(self.data, self.layers, self.model)))
         )

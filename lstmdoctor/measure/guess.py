@@ -51,7 +51,7 @@ class PaddedRival:
 @dataclass(frozen=True)
 class Guessed:
     guess: Guess
-    tested: bool = False
+    problem: Problem | None = None
     answers: Answers | None = None  # calibrated
     rival: PaddedRival | None = None
 
@@ -120,7 +120,7 @@ def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
             tolerance = 0.1 * ended.target.std() if problem.kind == "regression" else 0
             changed = int((np.abs(ended.predicted - padded.predicted) > tolerance).sum())
             rival = PaddedRival(lead(padded, padded.loss, ended.loss), changed, len(ended.row))
-        return Guessed(guess, True, answers(guess), rival)
+        return Guessed(guess, problem, answers(guess), rival)
 
 
 def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:

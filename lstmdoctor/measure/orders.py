@@ -17,6 +17,8 @@ from lstmdoctor.measure.skill import Skill, lead, skill_of
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
+_SCREENED, _FEWEST = 10, 48  # sequences
+
 Reading = tuple[str, float]  # a gate order, and what is added to the forget bias
 
 
@@ -41,10 +43,11 @@ class Trials:
 
 def trials(exam: Exam, modules: list[str], readings: list[Reading]) -> Trials:
     problem, runner = exam.problem, exam.runner
-    count = sampling.affordable(exam.data, exam.layers, 0.2, 48, 400)
-    rows, batch = next(exam.batches(exam.rows[:count]))
+    affordable = sampling.affordable(exam.data, exam.layers, 0.2, 1, 400)
 
-    def trial(reading: Reading | None) -> Trial:
+    def trial(reading: Reading | None, count: int) -> Trial:
+        rows, batch = next(exam.batches(exam.rows[:count]))
+
         def change(layer: Layer) -> Layer:
             return layer.read_as(*reading) if reading and layer.module in modules else layer
 
@@ -57,4 +60,7 @@ def trials(exam: Exam, modules: list[str], readings: list[Reading]) -> Trials:
             raise Unavailable("needs labels")
         return Trial(reading, answers, skill_of(answers, problem))
 
-    return Trials(trial(None), sorted(map(trial, readings), key=lambda each: each.loss))
+    if affordable < _SCREENED and len(readings) > 2:  # a huge model: only the two likeliest get a full trial
+        readings = sorted(readings, key=lambda reading: trial(reading, _SCREENED).loss)[:2]
+    count = max(affordable, _FEWEST)
+    return Trials(trial(None, count), sorted((trial(each, count) for each in readings), key=lambda t: t.loss))

@@ -65,7 +65,7 @@ class Replayer:
 
     def __call__(self, call: Call) -> Any:
         layers = self.equations(call.name, call.module)
-        first, (steps, rows) = layers[0].layer, call.shape
+        first, rows = layers[0].layer, call.shape[1]
         given = call.input.data if isinstance(call.input, PackedSequence) else call.input
         states = _parts(call.state)
         sizes = (first.output_size, first.hidden_size)
@@ -107,7 +107,7 @@ class Replayer:
         unsort: Tensor | None,
         answer: bool = True,
     ) -> tuple[Tensor, list[Tensor]]:
-        """Runs each layer over (T, N, D). Returns the top one's output and the final states, if to `answer`."""
+        """Runs each layer over (T, N, D) and, if it must `answer`, returns the output and final states."""
         layers, (steps, rows) = self.equations(name, module), x.shape[:2]
         first = layers[0].layer
         x = x.to(first.weight_ih.dtype)

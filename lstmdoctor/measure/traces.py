@@ -99,7 +99,7 @@ class Recorder(dict[str, Recording]):
 
 
 def _record(sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """Puts each block straight into its place in (N, T, ...) arrays, in the model's order of rows and steps."""
+    """Puts each block straight into its place, in the model's order of rows and steps."""
     layer, (total, rows) = sweep.layer, x.shape[:2]
     widths = len(layer.weight_ih), layer.hidden_size * (layer.cell.kind == "lstm"), layer.output_size
     # One row more, which takes the steps that packing leaves out
@@ -112,20 +112,22 @@ def _record(sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Ten
         sweep.equations.candidate(held, held)
         at = places[start : start + len(block.hidden), : block.hidden.shape[1]].flatten()
         for whole, part in zip(kept, block, strict=True):
-            if part is not None:
+            if part is not None and (sweep.packed or layer.reverse):
                 whole.index_copy_(0, at, part.flatten(0, 1))
+            elif part is not None:
+                whole[start * rows : start * rows + len(at)].view_as(part).copy_(part)
 
     result = sweep.run(x, h, c, keep)
-    slices, cell, hidden = (values[:-1].unflatten(0, (rows, total)) for values in kept)
+    slices, cell, hidden = (values[:-1].unflatten(0, (total, rows)).transpose(0, 1) for values in kept)
     piece.update(zip(layer.cell.slices, slices.split(layer.hidden_size, -1), strict=True))
     piece.update(slices=slices, cell=cell, hidden=hidden)
     return result
 
 
 def _places(sweep: Sweep) -> Tensor:
-    """For each (T, N) position in the layer's order, its flat index in (N, T) in the model's."""
+    """For each (T, N) position in the layer's order, its flat index in the model's."""
     total, rows = sweep.real.shape
-    given = torch.arange(rows * total, device=sweep.real.device).view(rows, total).T
+    given = torch.arange(rows * total, device=sweep.real.device).view(total, rows)
     return sweep.turn(given if sweep.unsort is None else given[:, sweep.unsort.argsort()])
 
 
@@ -144,7 +146,7 @@ class _Replayed(torch.autograd.Function):
     def backward(context: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         sweep, piece, h, c = context.kept
         places = _places(sweep)
-        slices, cell, hidden = (piece[name].flatten(0, 1)[places] for name in Steps._fields)
+        slices, cell, hidden = (piece[name].transpose(0, 1).flatten(0, 1)[places] for name in Steps._fields)
         steps = Steps(slices, cell if cell.numel() else None, hidden)
         from_outside, from_last_cell = seeds
         h_before = torch.cat([h[None], steps.hidden[:-1]])

@@ -148,6 +148,8 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     every = [weights for name in names for weights in exam.modules[name]]
     own_order = every[0].layer.cell.letters
     favoured = _plausible(every, limits["odds"])
+    if not exam.skill.measures:
+        raise Unavailable("needs targets that vary")
     if exam.skill.gain > 0.98 and own_order in favoured:
         return []
     if any(map(never_trained, exam.weights)):  # behind random weights, any order can win by chance
