@@ -25,6 +25,9 @@ ROUNDS = 3  # of diagnosing, and following the first finding's fix
 STEPS: dict[str, Changes | Callable[[Config], Changes]] = {
     r"divide (it|the (learning )?rate) by 10|lower the learning rate": lambda c: {"rate": c.rate / 10},
     r"raise the learning rate": lambda c: {"rate": c.rate * 10},
+    r"rate to 0\.001 or more|not far below 0\.001": lambda c: {
+        "rate": max(c.rate, 0.01 if c.optimizer == "sgd" else 0.001)
+    },
     r"clip_grad_norm|clip the gradient": {"clip": 1.0},
     r"weight decay a hundredfold": lambda c: {"decay": c.decay / 100},
     r"any weight decay": lambda c: {"decay": c.decay / 10},
@@ -37,7 +40,7 @@ STEPS: dict[str, Changes | Callable[[Config], Changes]] = {
     r"go back to a finite checkpoint": lambda c: {"poison": None, "rate": c.rate} if c.poison else {},
     r"widen the state": lambda c: {"hidden": 4 * c.hidden},
     r"remove a relu": {"head": "linear"},
-    r"labels line up|inputs carry the target": {"shuffled": 0.0, "off_by_one": False},
+    r"labels line up|inputs carry the target|after its window": {"shuffled": 0.0, "off_by_one": False},
     r"predict the change": {"predicts_change": True},
     r"train on sequences as long": lambda c: {"window": c.test_window or c.window},
     r"the optimizer has its parameters": {"frozen": None},

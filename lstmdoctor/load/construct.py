@@ -44,7 +44,7 @@ def construct(options: Options, checkpoint: Checkpoint | None) -> tuple[nn.Modul
                 f"{builder.spelled(builder.start)} failed: {describe(error)}\n"
                 "Fix: give the arguments used in training with --arg NAME=VALUE"
             ) from error
-    for key in options.args.keys() - values.keys():
+    for key in options.args.keys() - values.keys() - builder.settings.keys():
         if not (builder.open_ended or (project and project.mentions(key))):
             raise InputError(f"{name} has no argument `{key}`; it takes: {', '.join(values) or 'none'}")
     return model, [f"the model is built as {builder.spelled(values)} (change with --arg NAME=VALUE)"]

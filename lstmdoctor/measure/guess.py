@@ -63,10 +63,11 @@ def calibrated(problem: Problem, output: Tensor, batch: Batch, rows: np.ndarray)
 
 
 def clearly_better(new: Answers, old: Answers, problem: Problem, caution: float = 1.0) -> bool:
-    saving = (old.loss - new.loss).mean()
+    saving, z = (old.loss - new.loss).mean(), lead(new, new.loss, old.loss) / (caution * CLEAR_LEAD)
+    # Much of a noisy task's loss cannot be saved by anything, so there a stronger lead stands in for size.
+    least = _CLEAR_SAVING * old.loss.mean() / (3 if z > 4 / 3 else 1)
     # Two perfect classifiers differ in loss only by their margins.
-    least = caution * max(_CLEAR_SAVING * old.loss.mean(), 0.0 if problem.kind == "regression" else 0.01)
-    return bool(saving > least) and lead(new, new.loss, old.loss) > caution * CLEAR_LEAD
+    return bool(z > 1 and saving > caution * max(least, 0.0 if problem.kind == "regression" else 0.01))
 
 
 def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:

@@ -27,7 +27,7 @@ def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
     if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
     hopeless = skill.gains[0].value + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
-    trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN for m in skill.measures)
+    trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN / 2 for m in skill.measures)
     trifling &= all(each.z < SURE or each.value < USEFUL_GAIN / 3 for each in skill.gains)
     return "no" if hopeless and trifling else "unknown"
 

@@ -117,7 +117,7 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "error" if hurt else "warning" if suspect else "note",
                 name,
                 f"the gradient grows {number(growth)} times over {lag} steps",
-                "Initialise the recurrent weights orthogonally, lower the learning rate, and retrain with "
+                "Initialise the recurrent weights orthogonally, and retrain with "
                 "clipping:\n"
                 "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
                 {"growth": growth, "lag": lag},

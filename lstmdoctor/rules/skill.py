@@ -102,7 +102,8 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
         f"the forecast follows the last value of {feature_name(exam, copy.feature)} (correlation "
         f"{figure(copy.tracking)}): R² {figure(exam.skill.gain)}, while just repeating that value gives "
         f"{figure(copy.r_squared)}",
-        "Predict the change, retrain, and keep the model only if it beats the copy:\n"
+        "Check that each target lies after its window, not at its end. Then predict the change, retrain, "
+        "and keep the model only if it beats the copy:\n"
         f"y = y - x[:, -1, {copy.feature}]",
         {
             "r2": exam.skill.gain,

@@ -106,8 +106,8 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         elif parts:
             message = f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised"
             fix = (
-                "Check that the layer's output is used, that the optimizer has its parameters, and that "
-                "the checkpoint was saved after training."
+                "Check that the layer's output is used, that the optimizer has its parameters, that the "
+                "learning rate is not far below 0.001, and that the checkpoint was saved after training."
             )
         elif weights.recurrent.growth < (_GONE if poor is False else limits["decayed"]):
             message = f"weight_hh has decayed to {number(weights.recurrent.growth)} of its initial size"
@@ -123,7 +123,9 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 f"the weights have barely left their initial range (largest {weights.recurrent.largest:.2f} "
                 "of 1/√H)"
             )
-            fix = "Raise the learning rate tenfold (Adam usually wants 0.001) or train for longer."
+            fix = (
+                "Raise the learning rate to 0.001 or more with Adam, or 0.01 with SGD, and train for longer."
+            )
         else:
             continue
         yield Finding(severity, layer.name, message, fix, evidence, retrain=True)
