@@ -60,7 +60,7 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if heavy and extreme:
             accused = harm.gain_below(exam, harm.EXCELLENT_GAIN)
         elif heavy or extreme:
-            accused = harm.gain(exam) < 0.5
+            accused = harm.gain(exam) < (0.7 if extreme else 0.5)
         else:
             accused = activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
         if hurt or accused:
@@ -212,5 +212,6 @@ def _in_the_head(exam: Exam) -> Finding:
         "spread"
     )
     fix = "Check that the inputs carry the target, and that the loss compares equal shapes, then retrain"
+    fix = f"Mixed-up rows in forward() teach this too ({harm.ADD_MODEL}). " * bool(exam.rebuilt) + fix
     fix += ":\nloss = criterion(output.view_as(y), y)" if exam.problem.kind == "regression" else "."
     return Finding("error", variation.last_linear or "model", message, fix, evidence, retrain=True)

@@ -53,7 +53,14 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if context.steps > limits["share"] * context.typical_length:
         return
     missed = optional(lambda: exam.missed_early) or 0.0
-    if missed < limits["missed"] and not (harm.is_poor(exam) and not harm.state_is_informative(exam)):
+    state = optional(lambda: exam.state_fit)
+    if (
+        harm.state_is_informative(exam)
+        and state
+        and state.skill.gain > state.model_skill.gain + harm.USEFUL_GAIN
+    ):
+        return  # the head fails to use what the state does hold
+    if missed < limits["missed"] and not harm.is_poor(exam):
         return
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])

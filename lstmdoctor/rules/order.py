@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.weights import Weights
 
 THRESHOLDS = {
-    "odds": Threshold(
-        2.0, "Log odds against PyTorch's slot for the candidate; working models stay below 0.5."
-    ),
+    "odds": Threshold(2.0, "Log odds against PyTorch's slot for the candidate."),
     "saving": Threshold(
         0.3, "The share of the loss that another order must save; small leads come by chance."
     ),
@@ -38,7 +36,9 @@ def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
     """
     odds = np.zeros(len(module[0].layer.cell.slices))
     # Without a trained recurrence the forget gate has had no gradient, and would pass for the candidate.
-    for weights in (each for each in module if not recurrence_untrained(each)):
+    for weights in (
+        each for each in module if each.recurrent.growth > 0.1 and not recurrence_untrained(each)
+    ):
         alike, same_sign = weights.row_likeness
         if weights.slice_scores.max() < 3.5 and same_sign.max() < 4:  # no more than chance gives
             continue
@@ -115,7 +115,8 @@ def _plausible(module: list[Weights], least_odds: float) -> list[str]:
     orders = [cell.letters, *_foreign(cell)]
     if cell != LSTM:
         return orders
-    odds = candidate_odds(module)
+    # A forget gate that learned little can pass for the candidate, but an output gate never does.
+    odds = candidate_odds(module) + np.array([0, -1, 0, 1])
     best = max(odds[order.index("g")] for order in orders)
     return [order for order in orders if odds[order.index("g")] >= best - least_odds]
 

@@ -81,11 +81,11 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if copy and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None
-    if rival and rival.changed > AT_STAKE * rival.compared:
-        # Pooling over the padding ties with masked pooling in most models, working or not.
-        if rival.lead > (-1 if exam.guessed.guess.readout in ("last", "final") else harm.SURE):
-            return (
-                f"{rival.changed:,} of {rival.compared:,} predictions may depend on the padding "
-                f"({harm.ADD_MODEL})"
-            )
+    # Pooling over the padding ties with masked pooling in most models, working or not.
+    least_lead = -1 if rival and exam.guessed.guess.readout in ("last", "final") else harm.SURE
+    if rival and rival.changed > AT_STAKE * rival.compared and rival.lead > least_lead:
+        return (
+            f"{rival.changed:,} of {rival.compared:,} predictions may depend on the padding "
+            f"({harm.ADD_MODEL})"
+        )
     return None
