@@ -157,7 +157,7 @@ def _event_rows(path: Path) -> list[Row]:
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError as error:
-        raise InputError(f"reading {path} needs: pip install 'lstmdoctor[tensorboard]'") from error
+        raise InputError(f"reading {path} needs: pip install tensorboard") from error
 
     rows: list[Row] = []
     for event in EventFileLoader(str(path)).Load():
