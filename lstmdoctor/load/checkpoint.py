@@ -25,7 +25,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             return interpret(read_pickled(path), path)
         module, extra = _EXTRAS[kind]
         if importlib.util.find_spec(module) is None:
-            raise InputError(f"{path} needs {module} to be read: pip install 'lstmdoctor[{extra}]'")
+            raise InputError(f"{path} needs {module} to be read: pip install {module} (the {extra} extra)")
         if kind == "onnx":
             from lstmdoctor.load.formats import onnx_file
 
