@@ -222,7 +222,7 @@ def test_data_folders_and_missing_files(tmp_path):
 def test_a_missing_extra_is_named(path, monkeypatch):
     write_keras(path, [keras_dense("dense", 2, 2)], "h5")
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(InputError, match=r"lstmdoctor\[keras\]"):
+    with pytest.raises(InputError, match="pip install h5py"):
         read_checkpoint(path)
 
 
