@@ -86,6 +86,6 @@ def _assumptions(subject: Subject, exam: Exam) -> Iterator[str]:
         yield f"the head is {' → '.join(model.describe_head())} (change with --activation, or add --model)"
     if model.plan.unused:
         yield f"{', '.join(model.plan.unused[:5])} left out of the rebuilt model (add --model FILE:CLASS)"
-    if any(layer.cell.kind == "rnn" and not layer.variant for layer in exam.layers):
-        yield "the RNN's nonlinearity is tanh (add --model FILE:CLASS)"
+    for variant in {layer.variant or "tanh" for layer in exam.layers if layer.cell.kind == "rnn"}:
+        yield f"the RNN's nonlinearity is {variant} (add --model FILE:CLASS)"
     yield "forward() does no scaling or other work of its own (add --model FILE:CLASS)"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lstmdoctor.load.layers import Layer, layers_in, layers_of
 from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Checkpoint, Data, Expects
 from lstmdoctor.load.seeding import seeded
+from lstmdoctor.measure import guess
 from lstmdoctor.measure.bare import adapted, is_bare
 from lstmdoctor.measure.borrow import borrowed
 from lstmdoctor.measure.devices import choose_device, full_precision
@@ -131,4 +132,8 @@ def _rebuilt_exam(subject: Subject, data: Data | None, options: Options, device:
         exam = exam_of(checkpoint)
         if exam.unordered:
             exam.model, exam.obstacle = None, "the order of its hand-written gates is not known"
+    elif plain := {layer.module for layer in exam.layers if layer.cell.kind == "rnn" and not layer.variant}:
+        variant = subject.checkpoint.variant | dict.fromkeys(plain, "relu")
+        with_relu = exam_of(replace(subject.checkpoint, variant=variant))
+        exam = with_relu if guess.fits_better(with_relu, exam) else exam
     return exam

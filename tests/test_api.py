@@ -41,7 +41,7 @@ def test_examine_works_under_no_grad_and_inference_mode():
 
 
 def test_a_bare_layer_can_be_examined():
-    report = lstmdoctor.examine(fit(Net(), *classes(), steps=20).lstm, classes()[0])
+    report = lstmdoctor.examine(fit(Net(), *classes(), steps=20).lstm, classes())
     assert (report.verdict, report.layers[0].name) == ("inconclusive", "l0")
     assert 0 < report.layers[0].gates["forget"].mean < 1
 

@@ -136,9 +136,8 @@ def problem_of(output: Tensor, batch: Batch, labels: np.ndarray, options: Option
     if options.task in ("binary", "class") or (two_valued and not said_regression):
         # Trained with squared error, a model answers near 0 and 1 without keeping between them.
         inside = own and bool(((output >= 0) & (output <= 1)).all())
-        near = bool(
-            ((output > -0.25) & (output < 1.25)).all() and output.min() < 0.25 and output.max() > 0.75
-        )
+        low, high = np.quantile(output.numpy(), [0.1, 0.9])
+        near = -0.3 < low < 0.25 and 0.75 < high < 1.3
         stated = options.loss == "mse" or (own and options.loss == "bce")
         return Problem("binary", per_step, 2, stated or ((inside or near) and options.loss in (None, "nll")))
     return Problem("regression", per_step, 0)

@@ -27,6 +27,7 @@ from lstmdoctor.measure import (
 )
 from lstmdoctor.measure.activity import Variation
 from lstmdoctor.measure.answers import Answers, Problem, problem_of
+from lstmdoctor.measure.bare import is_bare
 from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.main_pass import MainPass, Progress, main_pass
 from lstmdoctor.measure.memory import LossTrend
@@ -170,6 +171,8 @@ class Exam:
     def problem_for(self, output: Tensor, batch: Batch) -> Problem:
         if self.data.y is None:
             raise Unavailable(NEEDS_LABELS)
+        if is_bare(self.model) and self.data.y.shape[1:] != output.shape[1:]:
+            raise Unavailable("a bare layer has no head to score")
         if self.rebuilt and not self.rebuilt.has_head:
             raise Unavailable(f"the head could not be rebuilt, so it {NEEDS_CODE}")
         labels = self.data.y if self.data.y.ndim == 1 else self.data.y[np.sort(self.rows[:2000])]

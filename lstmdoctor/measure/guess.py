@@ -70,6 +70,16 @@ def clearly_better(new: Answers, old: Answers, problem: Problem, caution: float 
     return bool(z > 1 and saving > caution * max(least, 0.0 if problem.kind == "regression" else 0.01))
 
 
+def fits_better(new: Exam, old: Exam) -> bool:
+    """Whether one rebuilt model clearly beats another on the same data."""
+    try:
+        _ = new.runner, old.runner
+    except Unavailable:
+        return False
+    a, b, problem = new.guessed.answers, old.guessed.answers, old.guessed.problem
+    return a is not None and b is not None and problem is not None and clearly_better(a, b, problem)
+
+
 def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
     model, data, options = exam.rebuilt, exam.data, exam.options
     assert model is not None

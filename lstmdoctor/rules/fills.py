@@ -18,6 +18,7 @@ THRESHOLDS = {
     "large_sum": Threshold(0.7, "Without the difference, only a slice this large and tight shows a fill."),
 }
 _DEFAULTS = {name: threshold.value for name, threshold in THRESHOLDS.items()}
+_FEWEST_UNITS = 4  # fewer can look alike by chance
 _ROUNDING = 1e-3  # what two vectors that get the same updates drift apart by
 
 
@@ -25,6 +26,8 @@ def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) ->
     """For each slice, or each of `parts` of the rows, the positive value that it was filled with, or 0."""
     assert weights.biases is not None
     totals, gaps = (list(v) if parts is None else [v.ravel()[p] for p in parts] for v in weights.biases)
+    if min(map(len, gaps)) < _FEWEST_UNITS:
+        return [0.0] * len(gaps)
     if not _difference_tells(weights):
         return _fills_in_sum(totals, limits)
     # Weight decay shrinks a fill along with the random draws beside it.
@@ -54,8 +57,6 @@ def quarter_is_filled(weights: Weights, limits: Limits) -> bool:
     """Whether the rows n//4:n//2 alone were filled, which is an LSTM's forget slice."""
     rows = len(weights.layer.weight_hh)
     starts = [0, rows // 4, rows // 2, 3 * rows // 4, rows]
-    if starts[1] < 3:
-        return False
     found = fills(weights, limits, [slice(*pair) for pair in pairwise(starts)])
     return [bool(value) for value in found] == [False, True, False, False]
 

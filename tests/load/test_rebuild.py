@@ -48,6 +48,7 @@ MODELS = {
     "both final states": lambda: Net(
         outputs=1, bidirectional=True, read=lambda out: torch.cat([out[:, -1, :24], out[:, 0, 24:]], 1)
     ),
+    "relu RNN": lambda: Net(outputs=1, kind=nn.RNN, nonlinearity="relu"),
     "attention": Attending,
     "chained": Chained,
 }

@@ -90,10 +90,10 @@ def test_swapped_gru_gates_need_labels_and_say_so():
     assert faults(examine(model, classes()))[0] == "gate-order"
 
 
-@pytest.mark.parametrize("hidden", [2, 4, 8, 32])
-def test_random_weights_are_never_taken_for_another_order(hidden):
+@pytest.mark.parametrize("hidden", [1, 2, 4, 8, 32])
+def test_random_weights_are_never_taken_for_another_order_or_a_fill(hidden):
     for _ in range(15):
-        assert "gate-order" not in faults(examine(nn.LSTM(3, hidden, 2, bidirectional=True)))
+        assert set(faults(examine(nn.LSTM(3, hidden, 2, bidirectional=True)))) <= {"untrained-weights"}
 
 
 def test_a_nan_is_located_and_silences_what_follows(healthy):
