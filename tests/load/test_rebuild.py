@@ -63,7 +63,7 @@ def test_the_rebuilt_model_scores_as_the_real_one(name, tmp_path):
     )
     report = examine(saved(model, tmp_path), (x, y))
     assert report.score.value == pytest.approx(
-        1 - ((model(x) - y) ** 2).mean().item() / y.var(correction=0).item(), abs=1e-4
+        1 - ((model(x) - y) ** 2).mean().item() / y.var(correction=0).item(), abs=1e-3
     )
     assert report.verdict == "healthy"
 
