@@ -53,7 +53,7 @@ def print_gates(layer: LayerSummary, console: Console) -> None:
     if layer.lag is not None and len(layer.lag.hidden) > 1:
         gradient = layer.lag.hidden if layer.lag.cell is None else layer.lag.cell
         logs = np.log10(np.maximum(gradient, _FADED))[::-1]
-        chart = sparkline(logs, width, np.log10(_FADED), max(0, logs.max()))
+        chart = sparkline(logs, width, min(-2, logs.min()), max(0, logs.max()))
         row("gradient", f"×{gradient[-1]:.2g} at lag {len(gradient) - 1:,} (log)", chart)
     if layer.time_scales is not None:
         median, longest = (
@@ -87,8 +87,8 @@ def print_weights(diagnosis: Diagnosis, console: Console) -> None:
         _line(
             console,
             (plain(layer.name), "bold"),
-            f"  {layer.cell.upper()} {layer.input_size:,} → {layer.hidden_size:,}, weight_ih "
-            f"{rows}×{layer.input_size}, {layer.parameters:,} parameters",
+            f"  {layer.cell.upper()} {layer.input_size:,} → {layer.hidden_size:,}, {layer.parameters:,} "
+            "parameters",
         )
         _line(
             console,
@@ -104,7 +104,14 @@ def print_weights(diagnosis: Diagnosis, console: Console) -> None:
             _line(
                 console, f"{name:<{_LABEL}}{span:>10}  {bias}  {norm:13.2f}  {layer.slice_scores[name]:11.1f}"
             )
-        _line(console, (f"weight_hh is {layer.weight_growth:.2g} times its default initial size", "dim"))
+        _line(
+            console,
+            (
+                f"weight_ih is {rows}×{layer.input_size}; weight_hh has {layer.weight_growth:.2g} times its "
+                "default initial size",
+                "dim",
+            ),
+        )
     if diagnosis.layers:
         recurrent = sum(layer.parameters for layer in diagnosis.layers)
         console.print()
