@@ -7,8 +7,8 @@ from lstmdoctor.errors import InputError
 
 if TYPE_CHECKING:
     from lstmdoctor.api import Report, examine, save_data
+    from lstmdoctor.runs.watching import watch
     from lstmdoctor.tracing import gate_stats, trace
-    from lstmdoctor.watching import watch
 
 __all__ = ["InputError", "Report", "examine", "gate_stats", "save_data", "trace", "watch"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "save_data": "api",
     "gate_stats": "tracing",
     "trace": "tracing",
-    "watch": "watching",
+    "watch": "runs.watching",
 }
 
 

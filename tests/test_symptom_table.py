@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import lstmdoctor
-from lstmdoctor.history import diagnose_run
 from lstmdoctor.options import Options
 from lstmdoctor.rules.symptoms import SYMPTOMS
-from tests.training import Net, quadrants, save_rows, train
+from lstmdoctor.runs.history import diagnose_run
+from tests.runs.loop import Net, quadrants, save_rows, train
 
 CASES = {}
 
@@ -27,10 +27,6 @@ def examined(run, *lengths):
     return lstmdoctor.examine(
         run.model, {"x": run.x, "y": run.y} | ({"lengths": lengths[0]} if lengths else {})
     )
-
-
-def waves(count, steps):
-    return (torch.arange(steps) * (0.3 + 0.4 * torch.rand(count, 1)) + 6 * torch.rand(count, 1)).sin()
 
 
 @row("Loss never leaves its starting value", "saturated-gates", "loss-stuck")
@@ -101,7 +97,7 @@ def python_loop(folder):
             state = None
             for step in x.split(1, 1):
                 out, state = self.lstm(step, state)
-            return self.head(out[:, 0])
+            return self.fc(out[:, 0])
 
     return examined(train(Looped(), quadrants(256, 20), epochs=3, rate=0.03))
 
@@ -117,7 +113,7 @@ def decayed_to_nothing(folder):
 @row("Gate means stay near 0.5", "untrained-weights")
 def left_out_of_the_optimizer(folder):
     model = Net()
-    train(model, optimizer=torch.optim.Adam(model.head.parameters(), 0.01), watched=folder)
+    train(model, optimizer=torch.optim.Adam(model.fc.parameters(), 0.01), watched=folder)
     return history(folder)
 
 
@@ -126,7 +122,7 @@ def unsorted_lengths(folder):
     class Packs(Net):
         def forward(self, x, lengths=None):
             lengths = torch.full((len(x),), x.shape[1]) if lengths is None else lengths
-            return self.head(self.lstm(pack_padded_sequence(x, lengths, batch_first=True))[1][0][-1])
+            return self.fc(self.lstm(pack_padded_sequence(x, lengths, batch_first=True))[1][0][-1])
 
     return examined(train(Packs(), epochs=3), torch.randint(4, 9, (128,)))
 

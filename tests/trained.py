@@ -4,12 +4,16 @@ import torch
 from torch import nn
 
 
+def last_step(out):
+    return out[:, -1]
+
+
 class Net(nn.Module):
     def __init__(self, inputs=3, hidden=24, outputs=3, kind=nn.LSTM, head=None, read=None, **settings):
         super().__init__()
         self.lstm = kind(inputs, hidden, batch_first=True, **settings)
         self.fc = head or nn.Linear(hidden * (1 + self.lstm.bidirectional), outputs)
-        self.read = read or (lambda out: out[:, -1])
+        self.read = read or last_step
 
     def forward(self, x):
         return self.fc(self.read(self.lstm(x)[0]))

@@ -1,4 +1,4 @@
-"""How much longer training takes under `watch`: python benchmarks/watch_overhead.py"""
+"""How much longer training takes under `watch`: python -m benchmarks.speed watch"""
 
 import statistics
 import tempfile
@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
-from lstmdoctor.watching import watch
+from lstmdoctor.runs.watching import watch
 
 # sequences, steps, inputs, hidden size, layers; optimizer steps in one timing; timings
 MODELS = {

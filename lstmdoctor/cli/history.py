@@ -34,8 +34,8 @@ def history(
     fail_on: FailOnFlag = "warning",
 ) -> None:
     """Diagnose a training run from its log and checkpoints: what went wrong, and when."""
-    from lstmdoctor.history import diagnose_run
     from lstmdoctor.report.history import print_history
+    from lstmdoctor.runs.history import diagnose_run
 
     columns = [name.strip() for name in curves.split(",") if name.strip()]
     if len(columns) > 2:

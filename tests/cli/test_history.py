@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.training import save_rows, train
+from tests.runs.loop import save_rows, train
 
 
 def train_into(folder, jump_after=None, **settings):

@@ -8,7 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.logs.reader import find_log, read_log
-from tests.training import save_rows
+from tests.runs.loop import save_rows
 
 TRAIN = [2.0, 1.25, 0.875, 0.625, 0.5, 0.375]
 HELD = [1.5, 1.125, 1.0, 0.75, 0.8125, 0.6875]

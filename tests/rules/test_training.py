@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from lstmdoctor.history import diagnose_run
 from lstmdoctor.options import Options
-from tests.training import Net, faults, quadrants, save_rows, train
+from lstmdoctor.runs.history import diagnose_run
+from tests.runs.loop import Net, quadrants, save_rows, train
+from tests.trained import faults
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from torch.utils.hooks import RemovableHandle
 
 from lstmdoctor.api import Report
 from lstmdoctor.errors import InputError
-from lstmdoctor.history import diagnose_run
 from lstmdoctor.load.logs.names import role_of
 from lstmdoctor.load.logs.records import WATCH_FILE
 from lstmdoctor.load.logs.writer import Writer
 from lstmdoctor.measure.glimpse import Glimpse
 from lstmdoctor.options import Options
+from lstmdoctor.runs.history import diagnose_run
 
 FIRST_STEPS = 3  # are all sampled, so that a fault in the loop shows at once
 GATES_EVERY = 8  # samples; replaying the gates costs about as much as a small model's whole step

@@ -21,7 +21,9 @@ BARE_COUNT = re.compile(r"(?<!\d)(?<!\d\.)\d+(?!\.?\d)")  # and not a part of 0.
 
 
 @dataclass
-class Snapshot:
+class Stage:
+    """One checkpoint, examined."""
+
     path: Path
     position: float | None  # on the log's axis
     diagnosis: Diagnosis
@@ -48,7 +50,7 @@ class Snapshot:
 
 def examine_all(
     paths: Sequence[Path], log: Log, data: Any | None, options: Options, notes: list[str]
-) -> list[Snapshot]:
+) -> list[Stage]:
     from lstmdoctor.load.checkpoint import read_checkpoint
     from lstmdoctor.pipeline import diagnose
 
@@ -77,11 +79,11 @@ def examine_all(
     # Numbers far below the log's steps are epochs, which it does not record.
     last_step = max((curve.x[-1] for curve in log.curves.values()), default=0) * (log.unit == "step")
     placed = any((position or 0) >= last_step / 10 for _, position, _ in found)
-    snapshots = []
+    stages = []
     for path, position, losses in found:
         own = replace(options, pictures=options.pictures and path == found[-1][0])
-        snapshots.append(Snapshot(path, position if placed else None, diagnose(path, data, own), losses))
-    return snapshots
+        stages.append(Stage(path, position if placed else None, diagnose(path, data, own), losses))
+    return stages
 
 
 def _order(path: Path, position: float | None) -> tuple[float, list[tuple[str, int]]]:

@@ -23,7 +23,7 @@ from lstmdoctor.rules.symptoms import symptom_of
 from lstmdoctor.rules.verdict import NO_FAULT
 from lstmdoctor.rules.watched import SWOLLEN, under_other_rules
 from lstmdoctor.rules.wording import figure, number
-from lstmdoctor.snapshots import Snapshot, examine_all
+from lstmdoctor.runs.checkpoints import Stage, examine_all
 
 MOST_POINTS = 1000  # of a curve in the report
 CURVE_RULES = {"loss-diverged", "loss-stuck", "loss-plateau"}
@@ -39,17 +39,14 @@ SET_IN_DURING_TRAINING = {
 def diagnose_run(path: Path, data: Any | None, options: Options, curves: Sequence[str] = ()) -> Diagnosis:
     """`path` is a log, a run's folder, or a checkpoint with its losses. `curves` names the loss columns."""
     validate(options)
-    log, snapshots = _gather(path, data, options, curves)
-    model = snapshots[-1].diagnosis if snapshots else None
+    log, stages = _gather(path, data, options, curves)
+    model = stages[-1].diagnosis if stages else None
     run = Run(log, model)
     findings, skipped = judge(run, ["training"], options)
     findings = _joined(findings, run, options)
-    onset = _onset(findings, snapshots)
-    names = [
-        str(snapshot.path.relative_to(path) if path.is_dir() else snapshot.path.name)
-        for snapshot in snapshots
-    ]
-    back = _go_back_to(findings, onset, snapshots, run)
+    onset = _onset(findings, stages)
+    names = [str(stage.path.relative_to(path) if path.is_dir() else stage.path.name) for stage in stages]
+    back = _go_back_to(findings, onset, stages, run)
     if back is not None:
         findings[0].fix = f"Go back to {names[back]}. {findings[0].fix}"
 
@@ -60,7 +57,7 @@ def diagnose_run(path: Path, data: Any | None, options: Options, curves: Sequenc
         of_the_model,
         source=str(path),
         verdict=verdict,
-        description=_description(run, len(snapshots)),
+        description=_description(run, len(stages)),
         headline=headline,
         findings=findings,
         skipped=[skip for skip in skipped + of_the_model.skipped if skip.rule not in raised],
@@ -73,17 +70,13 @@ def diagnose_run(path: Path, data: Any | None, options: Options, curves: Sequenc
                 "clip_norm": run.clip_at,
                 "curves": {name: _thinned(curve) for name, curve in log.curves.items()},
                 "sampled": {name: _thinned(curve) for name, curve in run.sampled_curves().items()},
-                "checkpoints": [
-                    {"file": name, **s.figures()} for name, s in zip(names, snapshots, strict=True)
-                ],
+                "checkpoints": [{"file": name, **s.figures()} for name, s in zip(names, stages, strict=True)],
             }
         },
     )
 
 
-def _gather(
-    path: Path, data: Any | None, options: Options, curves: Sequence[str]
-) -> tuple[Log, list[Snapshot]]:
+def _gather(path: Path, data: Any | None, options: Options, curves: Sequence[str]) -> tuple[Log, list[Stage]]:
     log, checkpoints = None, [path]
     if path.is_dir():
         log, earlier_runs = find_log(path, curves)
@@ -98,11 +91,11 @@ def _gather(
         log, checkpoints = read_log([path], curves), []
 
     notes: list[str] = []
-    snapshots = examine_all(checkpoints, log or Log(), data, options, notes) if checkpoints else []
-    if (data is not None or options.model) and not snapshots:
+    stages = examine_all(checkpoints, log or Log(), data, options, notes) if checkpoints else []
+    if (data is not None or options.model) and not stages:
         raise InputError(f"--data and --model need checkpoints, and {path} has none; give the run's folder")
-    if log is None and snapshots:
-        fullest = max(snapshots, key=lambda snapshot: sum(map(len, snapshot.losses.values())))
+    if log is None and stages:
+        fullest = max(stages, key=lambda stage: sum(map(len, stage.losses.values())))
         try:
             log = log_of(rows_in(fullest.losses), str(fullest.path), curves)
             notes.append(f"the losses are those kept in {fullest.path.name}")
@@ -116,7 +109,7 @@ def _gather(
         kind = NoRecurrentLayer if checkpoints else InputError
         raise kind(f"{path} holds no loss log, and no checkpoint of a recurrent model")
     log.notes += notes
-    return log, snapshots
+    return log, stages
 
 
 def _joined(findings: list[Finding], run: Run, options: Options) -> list[Finding]:
@@ -132,7 +125,7 @@ def _joined(findings: list[Finding], run: Run, options: Options) -> list[Finding
     return arrange(findings + watched + [finding for finding in of_the_model if finding.rule not in seen])
 
 
-def _onset(findings: list[Finding], snapshots: list[Snapshot]) -> float | None:
+def _onset(findings: list[Finding], stages: list[Stage]) -> float | None:
     """When the root cause set in: by the log, or else by the checkpoints."""
     if not findings or findings[0].severity == "note":
         return None
@@ -140,22 +133,20 @@ def _onset(findings: list[Finding], snapshots: list[Snapshot]) -> float | None:
     family = [finding for finding in findings if root in (finding.rule, finding.caused_by)]
     if onsets := [at for finding in family if (at := finding.evidence.get("onset")) is not None]:
         return min(onsets)
-    shown = [any(finding.rule == root for finding in snapshot.diagnosis.findings) for snapshot in snapshots]
+    shown = [any(finding.rule == root for finding in stage.diagnosis.findings) for stage in stages]
     if root in SET_IN_DURING_TRAINING and not all(shown) and shown[-1]:
-        return snapshots[len(shown) - shown[::-1].index(False)].position
+        return stages[len(shown) - shown[::-1].index(False)].position
     return None
 
 
-def _go_back_to(
-    findings: list[Finding], onset: float | None, snapshots: list[Snapshot], run: Run
-) -> int | None:
+def _go_back_to(findings: list[Finding], onset: float | None, stages: list[Stage], run: Run) -> int | None:
     """The best checkpoint from before the fault: by validation loss, else by score, else the latest."""
     if onset is None and not (findings and findings[0].rule == "overfitting"):
         return None
     held = run.shapes.get("validation")
 
     def merit(index: int) -> tuple[float, int]:
-        position, score = snapshots[index].position, snapshots[index].diagnosis.score
+        position, score = stages[index].position, stages[index].diagnosis.score
         if held and position is not None:
             return -float(np.interp(position, held.x, held.y)), index
         return (
@@ -164,14 +155,14 @@ def _go_back_to(
 
     sound = [
         index
-        for index, snapshot in enumerate(snapshots)
-        if snapshot.position is not None
-        and (onset is None or snapshot.position < (int(onset) if run.log.unit == "epoch" else onset))
-        and snapshot.root not in SET_IN_DURING_TRAINING
-        and (snapshot.figures()["weight_growth"] or 0) < SWOLLEN.value
+        for index, stage in enumerate(stages)
+        if stage.position is not None
+        and (onset is None or stage.position < (int(onset) if run.log.unit == "epoch" else onset))
+        and stage.root not in SET_IN_DURING_TRAINING
+        and (stage.figures()["weight_growth"] or 0) < SWOLLEN.value
     ]
     best = max(sound, key=merit, default=None)
-    return None if best == len(snapshots) - 1 and onset is None else best
+    return None if best == len(stages) - 1 and onset is None else best
 
 
 def _verdict(

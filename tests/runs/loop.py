@@ -1,24 +1,21 @@
-"""Small models that are really trained, with or without a fault."""
+"""A training loop that keeps a log, with or without a fault."""
 
 import csv
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from torch import nn
 from torch.nn import functional
 
-from lstmdoctor.watching import watch
+from lstmdoctor.runs.watching import watch
+from tests import trained
 
 
-class Net(nn.Module):
-    def __init__(self, hidden=16, outputs=4, kind=nn.LSTM, **settings):
-        super().__init__()
-        self.lstm = kind(3, hidden, batch_first=True, **settings)
-        self.head = nn.Linear(hidden, outputs)
+class Net(trained.Net):
+    """Sized for `quadrants`."""
 
-    def forward(self, x):
-        return self.head(self.lstm(x)[0][:, -1])
+    def __init__(self, hidden=16, outputs=4, **settings):
+        super().__init__(3, hidden, outputs, **settings)
 
 
 def quadrants(count, steps=8, noise=0.0):
@@ -82,7 +79,3 @@ def save_rows(path, rows, **dialect):
         writer.writeheader()
         writer.writerows(rows)
     return path
-
-
-def faults(diagnosis):
-    return [finding.rule for finding in diagnosis.findings if finding.severity != "note"]

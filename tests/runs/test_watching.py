@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from lstmdoctor.history import diagnose_run
 from lstmdoctor.options import Options
-from lstmdoctor.watching import watch
-from tests.training import Net, faults, quadrants, train
+from lstmdoctor.runs.history import diagnose_run
+from lstmdoctor.runs.watching import watch
+from tests.runs.loop import Net, quadrants, train
+from tests.trained import faults
 
 
 class Packed(nn.Module):
@@ -167,7 +168,7 @@ def test_gradients_left_by_another_loss_and_then_zeroed_are_not_stale(tmp_path, 
 @pytest.mark.parametrize("case", ["forgotten", "frozen", "another optimizer", "wiped"])
 def test_recurrent_weights_that_are_never_updated(tmp_path, loop, case):
     model, whole, loss = loop
-    optimizer = whole if case == "wiped" else torch.optim.SGD(model.head.parameters(), 0.1)
+    optimizer = whole if case == "wiped" else torch.optim.SGD(model.fc.parameters(), 0.1)
     model.lstm.requires_grad_(case != "frozen")
     with watch(model, optimizer, tmp_path):
         for _ in range(4):
