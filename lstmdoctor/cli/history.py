@@ -1,6 +1,7 @@
 """`lstmdoctor history`"""
 
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -40,7 +41,8 @@ def history(
     columns = [name.strip() for name in curves.split(",") if name.strip()]
     if len(columns) > 2:
         raise InputError("--curves takes the training loss and, optionally, the validation loss")
-    diagnosis = diagnose_run(path, data, replace(options, pictures=out is not None), columns)
+    with redirect_stdout(sys.stderr):  # a model's own print() must not get into a machine format
+        diagnosis = diagnose_run(path, data, replace(options, pictures=out is not None), columns)
     if out is not None:
         from lstmdoctor.report.html import write_report
 

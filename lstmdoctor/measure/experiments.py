@@ -17,6 +17,14 @@ def outputs(run: Callable[[Batch], Tensor], batch: Batch, seed: int = SEED) -> T
         return run(batch).cpu()
 
 
+def differ(a: Tensor, b: Tensor) -> bool:
+    """Beyond rounding. The runs compared have the same shapes, so there is next to none."""
+    if a.shape != b.shape or not a.is_floating_point():
+        return not a.equal(b)
+    size = float(a.nan_to_num(0, 0, 0).abs().max())
+    return not torch.allclose(a, b, 0, max(1e-6, 4 * torch.finfo(a.dtype).eps) * size, equal_nan=True)
+
+
 def spread_rows(data: Data, count: int) -> np.ndarray:
     """Rows in random order, since neighbours are often overlapping windows or of one class."""
     return np.random.default_rng(SEED).choice(len(data), min(count, len(data)), replace=False)

@@ -35,17 +35,15 @@ def slow_paths(calls: list[Call], steps: int) -> Iterator[SlowPath]:
             fused = kind(module.input_size, module.hidden_size).to(x) if kind else module
             whole = x.new_zeros(steps, own[0].shape[1], module.input_size)
             whole = whole.transpose(0, 1).contiguous() if fused.batch_first else whole
-            slowdown = _seconds(x, lambda own=own: [call.native() for call in own]) / _seconds(
-                x, fused, whole
-            )
+            slowdown = _seconds(x, _make_again, own) / _seconds(x, fused, whole)
             yield SlowPath(own[0].name, "loop", len(own), slowdown, kind.__name__ if kind else None)
         elif len(own) == 1 and x.stride(-1) > 1 < x.shape[-1]:
-            yield SlowPath(
-                own[0].name,
-                "strided",
-                1,
-                _seconds(x, module, x) / _seconds(x, lambda m=module, x=x: m(x.contiguous())),
-            )
+            slowdown = _seconds(x, module, x) / _seconds(x, lambda m, x: m(x.contiguous()), module, x)
+            yield SlowPath(own[0].name, "strided", 1, slowdown)
+
+
+def _make_again(calls: list[Call]) -> list[Any]:
+    return [call.native() for call in calls]
 
 
 def _seconds(on: Tensor, run: Callable[..., Any], *arguments: Any) -> float:

@@ -1,11 +1,13 @@
-"""State that a model keeps between calls, and evidence on whether it is meant to."""
+"""Where a model's initial state comes from, and evidence on whether it is meant to carry over."""
 
 import inspect
 import linecache
 import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lstmdoctor.load.layers import layers_in
@@ -41,6 +43,28 @@ def attribute_fed(model: nn.Module, run: Callable[[], object]) -> str | None:
         run()
     fed = [tensor for call in calls for tensor in tensors_in(call.state)]
     return next((name for name, kept in held.items() if any(map(kept.equal, fed))), None)
+
+
+def same(one: list[Tensor], other: list[Tensor]) -> bool:
+    """No state is a state of zeros."""
+    if len(one) != len(other):
+        return not any(tensor.any() for tensor in (*one, *other))
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, equal_nan=True) for a, b in zip(one, other, strict=True)
+    )
+
+
+def is_computed(initial: Any, model: nn.Module) -> bool:
+    """Whether a state depends on the model's weights."""
+    weights, nodes = set(model.parameters()), [tensor.grad_fn for tensor in tensors_in(initial)]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if getattr(node, "variable", None) in weights:
+                return True
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def source_of(model: nn.Module) -> str:

@@ -18,7 +18,7 @@ from lstmdoctor.measure import sampling, state
 from lstmdoctor.measure.borrow import Snapshot
 from lstmdoctor.measure.calling import rows_of
 from lstmdoctor.measure.capture import Call, intercept, recording
-from lstmdoctor.measure.experiments import outputs, with_new_content
+from lstmdoctor.measure.experiments import differ, outputs, with_new_content
 from lstmdoctor.measure.failures import PackingFailed
 from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.operations import Operation, Operations
@@ -32,6 +32,13 @@ if TYPE_CHECKING:
 
 _FEW, _MOST = 8, 64  # rows
 _RANDOM = r"(\w+_)?dropout\w*|rand\w*|(normal|uniform|bernoulli)_?|multinomial|gumbel_softmax|rrelu"
+_LOSSES = {
+    "cross-entropy": ("CrossEntropyLoss", "F.cross_entropy(", "functional.cross_entropy("),
+    "nll": ("NLLLoss", "nll_loss("),
+    "bce-logits": ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits("),
+    "bce": ("BCELoss", "binary_cross_entropy("),
+    "mse": ("MSELoss", "mse_loss("),
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class Wiring:
     @fact
     def repeatable(self) -> Tensor:
         """The outputs, provided that a seed fixes them."""
-        if self._differ(self.base[0], outputs(self.exam.runner, self.batch)):
+        if differ(self.base[0], outputs(self.exam.runner, self.batch)):
             raise Unavailable("the outputs differ between calls even under one seed")
         return self.base[0]
 
@@ -100,25 +107,23 @@ class Wiring:
             for call, fewer in zip(calls, self._recorded(rows_of(batch, slice(1, None)))[1], strict=False):
                 if (call.shape[0], fewer.shape[0]) == (rows, rows - 1) and isinstance(call.input, Tensor):
                     return Mixing("axis" if call.input.ndim == 3 else "unbatched", call, shift)
-        if not self._differ(before, after):
+        if not differ(before, after):
             return None
         first = calls[0]
         if isinstance(first.input, PackedSequence):
             ordered = rows_of(batch, torch.from_numpy(np.unique(batch.lengths, return_index=True)[1]).flip(0))
-            if len(ordered.x) > 1 and not self._differ(
-                outputs(runner, ordered), self._among_others(ordered)[0]
-            ):
+            if len(ordered.x) > 1 and not differ(outputs(runner, ordered), self._among_others(ordered)[0]):
                 return Mixing("order", first, shift)
         elif first.shape[1] == rows and first.input.ndim == 3:
             kept = [c.input.movedim(int(not c.module.batch_first), 0)[1::2] for c in (first, other_calls[0])]  # type: ignore[union-attr]
-            if self._differ(*kept):
+            if differ(*kept):
                 return Mixing("before", first, shift)
         return Mixing("after", calls[-1], shift)
 
     @fact
     def reach(self) -> list[Reach]:
         few = self.repeatable[:_FEW]
-        if not few.isfinite().all() or not self._differ(few, few.roll(1, 0)):
+        if not few.isfinite().all() or not differ(few, few.roll(1, 0)):
             raise Unavailable("the outputs do not vary, so nothing shows what they depend on")
         return list(reach(self.exam.runner, rows_of(self.batch, slice(_FEW)), self.base[1]))
 
@@ -167,7 +172,7 @@ class Wiring:
         return {
             at: call
             for at, call in suspects.items()
-            if at < len(calls) and not _computed(calls[at].state, self.model)
+            if at < len(calls) and not state.is_computed(calls[at].state, self.model)
         }
 
     @fact
@@ -177,7 +182,7 @@ class Wiring:
     @fact
     def random_output(self) -> tuple[Shift, Operation | None] | None:
         """What randomness is left once the random initial states are zeroed, and where it is drawn."""
-        if not self._differ(self.base[0], self.reseeded[0]):
+        if not differ(self.base[0], self.reseeded[0]):
             return None
         results, random_states = [], self.random_states
         for seed in (SEED, SEED + 1):
@@ -186,7 +191,7 @@ class Wiring:
                 Operations(_RANDOM) as operations,
             ):
                 results.append(outputs(self.exam.runner, self.batch, seed))
-        if not self._differ(*results):
+        if not differ(*results):
             return None
         draws = sorted(operations.found, key=lambda operation: "dropout" not in operation.name)
         return self._shift(*results), next(iter(draws), None)
@@ -201,7 +206,7 @@ class Wiring:
             after = outputs(partial(runner, keep_state=True), batch)
         # The state itself shows it even where the layer has forgotten it by the last step.
         starts = [[t for call in made[:1] for t in tensors_in(call.state)] for made in (fresh_calls, calls)]
-        if not self._differ(fresh, after) and _same_state(*starts):
+        if not differ(fresh, after) and state.same(*starts):
             return None
         attribute = state.attribute_fed(self.model, lambda: outputs(partial(runner, keep_state=True), batch))
         reset_by = state.way_to_reset(self.model, attribute) if attribute else None
@@ -234,14 +239,8 @@ class Wiring:
             for module in users:
                 module.training = False
         values = output[output != 0][:100]
-        return next(
-            (
-                op
-                for op in reversed(operations.found)
-                if torch.isin(values, op.result.cpu()).all() and len(values)
-            ),
-            None,
-        )
+        sources = (op for op in reversed(operations.found) if torch.isin(values, op.result.cpu()).all())
+        return next(sources, None) if len(values) else None
 
     @property
     def head(self) -> str | None:
@@ -292,13 +291,6 @@ class Wiring:
         (mixed, calls), (other, _) = (self._recorded(with_new_content(batch, rows)) for rows in (even, ~even))
         return torch.where(even.reshape(-1, *[1] * (mixed.ndim - 1)), other, mixed), calls
 
-    def _differ(self, a: Tensor, b: Tensor) -> bool:
-        """Beyond rounding. The runs compared have the same shapes, so there is next to none."""
-        if a.shape != b.shape or not a.is_floating_point():
-            return not a.equal(b)
-        size = float(a.nan_to_num(0, 0, 0).abs().max())
-        return not torch.allclose(a, b, 0, max(1e-6, 4 * torch.finfo(a.dtype).eps) * size, equal_nan=True)
-
     def _shift(self, before: Tensor, after: Tensor) -> Shift:
         batch, problem = self.batch, optional(lambda: self.exam.problem)
         if before.shape != after.shape:
@@ -312,37 +304,6 @@ class Wiring:
             return Shift(moved, None, len(a))
         old, new = (problem.answers(out, batch, np.arange(len(out))).predicted for out in (before, after))
         return Shift(moved, int((old != new).sum()), len(old))
-
-
-_LOSSES = {
-    "cross-entropy": ("CrossEntropyLoss", "F.cross_entropy(", "functional.cross_entropy("),
-    "nll": ("NLLLoss", "nll_loss("),
-    "bce-logits": ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits("),
-    "bce": ("BCELoss", "binary_cross_entropy("),
-    "mse": ("MSELoss", "mse_loss("),
-}
-
-
-def _same_state(one: list[Tensor], other: list[Tensor]) -> bool:
-    """No state is a state of zeros."""
-    if len(one) != len(other):
-        return not any(tensor.any() for tensor in (*one, *other))
-    return all(
-        a.shape == b.shape and torch.allclose(a, b, equal_nan=True) for a, b in zip(one, other, strict=True)
-    )
-
-
-def _computed(initial: Any, model: nn.Module) -> bool:
-    """Whether a state depends on the model's weights."""
-    weights, nodes = set(model.parameters()), [tensor.grad_fn for tensor in tensors_in(initial)]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if getattr(node, "variable", None) in weights:
-                return True
-            seen.add(node)
-            nodes += [parent for parent, _ in node.next_functions]
-    return False
 
 
 def _from_zeros(places: dict[int, Call], made: list[Call], call: Call) -> Any:

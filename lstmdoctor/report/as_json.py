@@ -9,6 +9,7 @@ from typing import Any
 from lstmdoctor.results import Diagnosis, LayerSummary, Unexamined
 
 SCHEMA = 1
+_AS_IS = ("name", "cell", "input_size", "hidden_size", "parameters", "weight_growth", "pinned", "time_scales")
 
 
 def to_json(results: Sequence[Diagnosis | Unexamined]) -> str:
@@ -41,17 +42,7 @@ def _layer(layer: LayerSummary) -> dict[str, Any]:
             gates[name] |= {
                 key: value for key, value in vars(layer.gates[name]).items() if isinstance(value, float)
             }
-    kept = (
-        "name",
-        "cell",
-        "input_size",
-        "hidden_size",
-        "parameters",
-        "weight_growth",
-        "pinned",
-        "time_scales",
-    )
-    fields = {name: getattr(layer, name) for name in kept} | {"gates": gates}
+    fields = {name: getattr(layer, name) for name in _AS_IS} | {"gates": gates}
     if layer.lag is not None:
         lags = [0, *(2**power for power in range((len(layer.lag.hidden) - 1).bit_length()))]
         fields["gradient_by_lag"] = {"lags": lags} | {

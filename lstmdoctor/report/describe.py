@@ -15,9 +15,8 @@ def describe_model(layers: list[LayerSummary]) -> str:
     kinds = Counter[str]()
     for module in modules.values():
         both = module[-1].name.endswith("_reverse")
-        kinds[
-            f"{'Bi' * both}{module[0].cell.upper()} {len(module) // (1 + both)}×{module[0].hidden_size}"
-        ] += 1
+        depth = len(module) // (1 + both)
+        kinds[f"{'Bi' * both}{module[0].cell.upper()} {depth}×{module[0].hidden_size}"] += 1
     return " + ".join(kind + f" ({count} modules)" * (count > 1) for kind, count in kinds.items())
 
 

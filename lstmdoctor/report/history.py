@@ -36,16 +36,18 @@ def print_history(diagnosis: Diagnosis, console: Console) -> None:
             console.print()
         for line in block:
             console.print(line, soft_wrap=True)
-    if run["clip_norm"]:
-        wrapped(
-            console,
-            f"Suggested clipping norm: {run['clip_norm']:g}, above nine in ten of the sound gradients.",
-        )
+    if advice := clipping_advice(diagnosis):
+        wrapped(console, advice)
     if len(run["checkpoints"]) > 1:
         console.print()
         console.print(_checkpoints(run, diagnosis.score.metric if diagnosis.score else "score"))
     console.print()
     print_caveats(diagnosis, console)
+
+
+def clipping_advice(diagnosis: Diagnosis) -> str | None:
+    norm = diagnosis.details.get("run", {}).get("clip_norm")
+    return f"Suggested clipping norm: {norm:g}, above nine in ten of the sound gradients." if norm else None
 
 
 def _chart(run: dict[str, Any], width: int) -> list[Text]:

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lstmdoctor.errors import InputError
+from lstmdoctor.report.history import clipping_advice
 from lstmdoctor.report.outcome import families, unchecked
 from lstmdoctor.report.plots.canvas import number
 from lstmdoctor.report.plots.registry import Gallery, signature
@@ -78,6 +79,7 @@ def _page(diagnosis: Diagnosis, gallery: Gallery) -> str:
         summaries={rule.id: f". {rule.summary}" for rule in all_rules().values()},
         proof_of=lambda finding: proofs[id(finding)],
         others=[picture for picture in gallery.pictures() if picture not in proofs.values()],
+        clipping=clipping_advice(diagnosis),
         unchecked=unchecked(diagnosis),
     )
 

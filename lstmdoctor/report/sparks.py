@@ -12,7 +12,7 @@ def resample(values: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
     """Means over `count` equal stretches; fewer values than that are repeated."""
     size = values.shape[axis]
     starts = np.arange(count) * size // count
-    sums = np.add.reduceat(values.astype(float), starts, axis)
+    sums = np.add.reduceat(values, starts, axis, float)
     spans = np.maximum(np.diff(starts, append=size), 1)
     return sums / np.expand_dims(spans, [other for other in range(values.ndim) if other != axis])
 

@@ -158,15 +158,11 @@ def carried_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
     fix = f"Start each batch from zeros, unless it carries on from the last one.\nout, _ = {in_code(name)}(x)"
     finding = _finding(carried.shift, limits, name, message, fix, retrain=False)
     if carried.reset_by:
-        finding.severity, finding.fix = (
-            "note",
-            f"Keep resetting it, by {carried.reset_by}, before each unrelated batch.",
-        )
+        finding.severity = "note"
+        finding.fix = f"Keep resetting it, by {carried.reset_by}, before each unrelated batch."
     elif carried.stream:
-        finding.severity, finding.fix = (
-            "note",
-            "The data is a stream, so keep its batches in order and do not shuffle.",
-        )
+        finding.severity = "note"
+        finding.fix = "The data is a stream, so keep its batches in order and do not shuffle."
     yield finding
 
 

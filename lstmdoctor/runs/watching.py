@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
 import torch
+from rich.console import Console
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -20,6 +22,7 @@ from lstmdoctor.load.logs.records import WATCH_FILE
 from lstmdoctor.load.logs.writer import Writer
 from lstmdoctor.measure.glimpse import Glimpse
 from lstmdoctor.options import Options
+from lstmdoctor.report.history import print_history
 from lstmdoctor.runs.history import diagnose_run
 
 FIRST_STEPS = 3  # are all sampled, so that a fault in the loop shows at once
@@ -41,6 +44,17 @@ def watch(
     if every < 1:
         raise InputError(f"every must be at least 1, not {every}")
     return Watch(model, optimizer, Path(folder).expanduser(), every)
+
+
+class RunReport(Report):
+    """Prints as `lstmdoctor history` does."""
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        print_history(self, Console(file=text, width=100, color_system=None, force_jupyter=False))
+        return text.getvalue().rstrip("\n")
+
+    __repr__ = __str__
 
 
 def _observer(method: Callable[..., None]) -> Callable[..., None]:
@@ -75,14 +89,13 @@ class Watch:
         )
 
         self._told: set[str] = set()
-        self._unchanged: dict[str, Tensor] | None = (
-            None  # the first values of weights that have not moved yet
-        )
+        self._unchanged: dict[str, Tensor] | None = None  # first values of the weights that have not moved
         self._before: list[Tensor] = []
         self._norms: dict[int, Tensor] = {}
         self._started_from_zero: list[bool] = []
         self._suspect: dict[str, Any] | None = None  # a non-finite gradient that a GradScaler may yet skip
-        self._applied = self._broken = False
+        self._applied = False  # the suspect gradient has reached the weights
+        self._broken = False
         self._gates_at, self._gates_size = 0, 0.0  # the step and the weights' norm at the last replay
         self._sample_hooks: list[RemovableHandle] = []
 
@@ -91,7 +104,6 @@ class Watch:
         self._log = Writer(Path(os.devnull) if silent else self.path, resumed=bool(optimizer.state))
         self._hooks = [
             self._sentinel.register_post_accumulate_grad_hook(self._check_gradient),
-            optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         ]
         if self._glimpse.names and not hasattr(model, "_orig_mod"):  # a compiled model shows no calls
@@ -118,7 +130,7 @@ class Watch:
     def report(self, **options: Any) -> Report:
         """What `lstmdoctor history` says about the log so far."""
         self._log.flush()
-        return Report(**vars(diagnose_run(self.path, None, Options.of(options))))
+        return RunReport(**vars(diagnose_run(self.path, None, Options.of(options))))
 
     def close(self) -> None:
         for hook in (*self._hooks, *self._sample_hooks):
@@ -141,6 +153,7 @@ class Watch:
         self._sample_hooks = [
             p.register_post_accumulate_grad_hook(self._measure) for p in self._optimized().values()
         ]
+        self._sample_hooks.append(self._optimizer.register_step_pre_hook(self._before_step))
         if self.step and self._sentinel.requires_grad:
             self._sample_hooks.append(self._sentinel.register_hook(self._check_zeroed))
 
@@ -182,10 +195,9 @@ class Watch:
 
     @_observer
     def _before_step(self, *_: Any) -> None:
-        if self._sample_hooks:
-            self._before = [weight.detach().clone() for weight in self._weights.values()]
-            if self._unchanged is None:
-                self._unchanged = dict(zip(self._weights, self._before, strict=True))
+        self._before = [weight.detach().clone() for weight in self._weights.values()]
+        if self._unchanged is None:
+            self._unchanged = dict(zip(self._weights, self._before, strict=True))
 
     @_observer
     def _after_step(self, *_: Any) -> None:
@@ -204,9 +216,8 @@ class Watch:
     @torch.no_grad()
     def _write_sample(self) -> None:
         sample: dict[str, Any] = {"rate": float(self._optimizer.param_groups[0].get("lr") or 0)}
-        if self._norms and not getattr(
-            self._optimizer, "found_inf", None
-        ):  # a fused optimizer's skipped step
+        skipped = getattr(self._optimizer, "found_inf", None)  # a fused optimizer is stepped all the same
+        if self._norms and not skipped:
             sample["gradient_norm"] = math.hypot(*map(float, self._norms.values())) / _loss_scale()
         moves = (
             float(torch.dist(new, old)) for new, old in zip(self._weights.values(), self._before, strict=True)

@@ -144,3 +144,18 @@ def test_a_log_alone_does_not_import_torch(tmp_path, name, text):
     code = "import sys; from lstmdoctor.cli.app import run; print(run(sys.argv[1:]), 'torch' in sys.modules)"
     out = subprocess.check_output([sys.executable, "-c", code, "history", tmp_path / name])
     assert out.splitlines()[-1] == b"1 False"
+
+
+def test_a_models_own_print_stays_out_of_the_json(cli, jumped, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "from tests.runs.loop import Net\n"
+        "class Chatty(Net):\n"
+        "    def forward(self, x):\n"
+        "        print(x.shape)\n"
+        "        return super().forward(x)\n"
+    )
+    for name in ("epoch1.pt", "log.csv"):
+        (tmp_path / name).write_bytes((jumped / name).read_bytes())
+    model = f"{tmp_path / 'model.py'}:Chatty"
+    result = cli("history", tmp_path, "--data", jumped / "data.npz", "--model", model, "--format", "json")
+    assert roots(report_of(result)) == ["loss-diverged"]

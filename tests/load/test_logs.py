@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 
@@ -265,3 +266,21 @@ def test_rows_sorted_by_a_spreadsheet(tmp_path):
 def test_a_validation_metric_of_another_kind_is_not_compared(tmp_path):
     rows = [{"loss": row["loss"], "val_mae": row["val_loss"]} for row in ROWS]
     assert list(read_log([save_rows(tmp_path / "log.csv", rows)]).curves) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("run.txt", {"encoding": "utf-8-sig"}),
+        ("run.log", {"quoting": csv.QUOTE_ALL}),
+        ("run.txt", {"columns": ["loss", "val_loss", "epoch"], "lineterminator": "\r\n"}),
+        ("run.txt", {"header": ["Step", "Loss", "Val Loss"], "sep": "\t"}),
+        ("metrics.xlsx", None),
+    ],
+)
+def test_a_folder_search_finds_a_log_however_it_was_saved(tmp_path, name, settings):
+    if settings is None:
+        pd.DataFrame(ROWS).to_excel(tmp_path / name, index=False)
+    else:
+        pd.DataFrame(ROWS).to_csv(tmp_path / name, index=False, **settings)
+    assert_is_the_run(find_log(tmp_path)[0])

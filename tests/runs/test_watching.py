@@ -248,3 +248,29 @@ def test_an_error_in_the_loop_passes_through(tmp_path, loop):
         raise KeyError
     assert not nn.modules.module._global_forward_hooks
     assert diagnose(tmp_path).verdict == "inconclusive"
+
+
+def test_epochs_that_count_on_continue_a_run_whose_optimizer_has_no_state(tmp_path, loop):
+    model, optimizer, loss = loop
+    for epochs in (range(3), range(3, 6)):
+        with watch(model, optimizer, tmp_path) as watcher:
+            for epoch in epochs:
+                optimizer.zero_grad()
+                loss().backward()
+                optimizer.step()
+                watcher.log(epoch=epoch, loss=1.0)
+    assert len(diagnose(tmp_path).details["run"]["curves"]["train"]["y"]) == 6
+
+
+def test_the_report_shows_the_curve_and_a_clipping_norm(tmp_path, loop):
+    model, optimizer, loss = loop
+    with watch(model, optimizer, tmp_path) as watcher:
+        for _ in range(5):
+            optimizer.zero_grad()
+            (value := loss()).backward()
+            optimizer.step()
+            watcher.log(loss=value)
+    report = watcher.report()
+    advice = f"Suggested clipping norm: {report.details['run']['clip_norm']:g}"
+    assert advice in str(report) == repr(report) and "• training" in str(report)
+    assert advice in report._repr_html_()

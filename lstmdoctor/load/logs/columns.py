@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmdoctor.errors import InputError
+from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.logs import names as spelling
 from lstmdoctor.load.logs.formats import number
 from lstmdoctor.load.logs.records import Row
@@ -70,17 +70,18 @@ def curve_columns(rows: list[Row], source: str, chosen: Sequence[str], notes: li
     if columns.keys() >= TITLES.keys() and not spelling.comparable(*(columns[role].name for role in TITLES)):
         del columns["validation"]
 
+    offered = listed(names) or "no columns"
     for role, wanted in zip(TITLES, chosen, strict=False):
         columns[role] = _column(
             rows, next((name for name in names if name.casefold() == wanted.casefold()), "")
         )
         if not len(columns[role].rows):
-            raise NoLoss(f"{source} has no column of numbers named {wanted!r}; it has: {_listed(names)}")
+            raise NoLoss(f"{source} has no column of numbers named {wanted!r}; it has: {offered}")
     if "train" in columns:
         columns["train"] = _with_trailing_blanks(rows, columns["train"], columns.get("validation"))
     columns = {role: _in_our_units(role, column) for role, column in columns.items() if len(column.rows)}
     if not columns.keys() & TITLES.keys():
-        raise NoLoss(f"{source} has no loss column; name one with --curves. It has: {_listed(names)}")
+        raise NoLoss(f"{source} has no loss column; name one with --curves. It has: {offered}")
     read_as = [f"the {title} is {columns[role].name!r}" for role, title in TITLES.items() if role in columns]
     notes.insert(0, f"{' and '.join(read_as)} (change with --curves)")
     return columns
@@ -126,7 +127,3 @@ def _in_our_units(role: str, column: Column) -> Column:
     elif spelling.kind_of(column.name) in spelling.PERPLEXITIES and not (values <= 0).any():
         values = np.log(values)
     return column._replace(values=values)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:12]) + ", ..." * (len(names) > 12) or "no columns"

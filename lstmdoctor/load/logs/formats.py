@@ -95,9 +95,8 @@ def rows_in(tree: Any) -> list[Row]:
             for value in values:
                 row = dict(_flat(value))
                 records.append(row if split is None else {"split": split, **row})
-        elif all(
-            isinstance(value, list) and len(value) in (2, 3) for value in values
-        ):  # TensorBoard's export
+        elif all(isinstance(value, list) and len(value) in (2, 3) for value in values):
+            # TensorBoard's export: [time,] step, value
             records += [{"step": value[-2], name or "value": value[-1]} for value in values]
         else:
             lists[name or "value"] = [

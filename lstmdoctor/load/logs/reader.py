@@ -12,13 +12,13 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.discover import PACKAGE_FOLDERS, natural_key
 from lstmdoctor.load.logs.columns import NoLoss, names_in
 from lstmdoctor.load.logs.formats import JSON_SUFFIXES, TABLE_SUFFIXES, is_events, number, read_rows
-from lstmdoctor.load.logs.names import METRIC_COLUMNS, role_of, split_of, words_of
+from lstmdoctor.load.logs.names import AXES, METRIC_COLUMNS, role_of, split_of, words_of
 from lstmdoctor.load.logs.records import WATCH_FILE, WATCH_FORMAT, WATCH_VERSION, Log, Row
 from lstmdoctor.load.logs.timeline import ONLY_THE_LAST, continues, log_of
 
 DEEPEST = 4  # folders below the run's own
 VERSION = re.compile(r"version_\d+")  # Lightning starts a new one at each resume
-LOG_LIKE = re.compile(rb"loss|epoch|step|train", re.IGNORECASE)
+LOG_LIKE = re.compile(r"loss|epoch|step|train", re.IGNORECASE)
 
 
 def is_log(path: Path) -> bool:
@@ -92,13 +92,14 @@ def _carries_on(earlier: list[Row], later: list[Row]) -> bool:
     name = next(
         (name for row in earlier for name in row if (role := role_of(name)) and role[0] == "train"), ""
     )
-    losses = [
-        np.array([number(row[name]) for row in rows if name in row], float) for rows in (earlier, later)
-    ]
-    epochs = [
-        [row["epoch"] for row in rows if isinstance(row.get("epoch"), int)] for rows in (earlier, later)
-    ]
-    counts_on = all(epochs) and epochs[1][0] > epochs[0][0]
+
+    def logged(key: str) -> list[np.ndarray]:
+        return [
+            np.array([number(row[key]) for row in rows if key in row], float) for rows in (earlier, later)
+        ]
+
+    losses, epochs = logged(name), logged("epoch")
+    counts_on = all(map(len, epochs)) and epochs[1][0] > epochs[0][0]
     return counts_on or (all(map(len, losses)) and continues(*losses))
 
 
@@ -156,16 +157,20 @@ def _log_files(folder: Path) -> list[Path]:
 
 def _looks_like_a_log(path: Path) -> bool:
     """Spares reading the data sets and console transcripts that lie beside a log."""
-    if is_events(path) or path.name == WATCH_FILE or {"loss", "losses", "history"} & set(words_of(path.stem)):
+    suffix, words = path.suffix.lower(), set(words_of(path.stem))
+    if is_events(path) or path.name == WATCH_FILE or words & {"loss", "losses", "history"}:
+        return True
+    if suffix in (".xlsx", ".parquet") and words & {"log", "logs", "metrics"}:  # their text is compressed
         return True
     try:
         with path.open("rb") as file:
-            start = file.read(1 << 16)
+            start = file.read(1 << 16).decode("utf-8-sig", "replace")
     except OSError:
         return False
-    if path.suffix.lower() in (".txt", ".log"):
-        columns = re.split(r"[,;\t]", start.decode(errors="replace").partition("\n")[0])
-        return start.startswith(b"{") or (len(columns) > 1 and "epoch" in map(str.casefold, columns))
+    if suffix in (".txt", ".log"):
+        names = [name.strip(' "\r').casefold() for name in re.split(r"[,;\t]", start.partition("\n")[0])]
+        counted = any(name in spellings for name in names for spellings in AXES.values())
+        return start.startswith("{") or (len(names) > 1 and counted)
     return LOG_LIKE.search(start) is not None
 
 

@@ -22,6 +22,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from lstmdoctor.report.sparks import resample
 from lstmdoctor.report.text import plain
 
 # Okabe and Ito's palette, which stays distinct in every common kind of colour blindness
@@ -153,14 +154,9 @@ def block_starts(size: int, limit: int) -> np.ndarray:
     return np.arange(min(size, limit)) * size // min(size, limit)
 
 
-def shrink(values: np.ndarray, limit: int = MAX_POINTS, axis: int = 0) -> np.ndarray:
-    """Averages neighbours along an axis until no more than `limit` are left."""
-    size = values.shape[axis]
-    if size <= limit:
-        return values
-    starts = block_starts(size, limit)
-    sums = np.add.reduceat(values, starts, axis=axis, dtype=np.float64)
-    return np.moveaxis(np.moveaxis(sums, axis, -1) / np.diff(starts, append=size), -1, axis)
+def shrink(values: np.ndarray, limit: int = MAX_POINTS) -> np.ndarray:
+    """Averages neighbouring rows until no more than `limit` are left."""
+    return values if len(values) <= limit else resample(values, limit)
 
 
 def number(value: float, digits: int = 3) -> str:

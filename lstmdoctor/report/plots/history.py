@@ -82,14 +82,8 @@ def _pair(diagnosis: Diagnosis, suffix: str, title: str) -> Figure | None:
         return None
     figure, (axes,) = canvas.panels(run["unit"], title)
     for curve, label, colour in shown:
-        canvas.line(
-            axes,
-            curve["x"],
-            curve["y"],
-            label=label,
-            color=colour,
-            linewidth=2 if len(curve["x"]) < 200 else 1,
-        )
+        width = 2 if len(curve["x"]) < 200 else 1
+        canvas.line(axes, curve["x"], curve["y"], label=label, color=colour, linewidth=width)
     if not suffix:
         _scale(axes, np.concatenate([curve["y"] for curve, *_ in shown]))
     if run["onset"] is not None:

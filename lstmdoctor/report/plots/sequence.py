@@ -110,9 +110,8 @@ def one_sequence(diagnosis: Diagnosis, layer: LayerSummary) -> Figure | None:
 
 def _fit(values: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
     """From (T, H) to (rows, columns), with no more of either than a strip has pixels."""
-    rows = canvas.block_starts(
-        values.shape[1], STRIP_HEIGHT
-    )  # picked, as states of opposite sign would cancel
+    # Units are picked and not averaged, as states of opposite sign would cancel.
+    rows = canvas.block_starts(values.shape[1], STRIP_HEIGHT)
     return canvas.finite(canvas.shrink(values[:, rows if order is None else order[rows]], STRIP_WIDTH)).T
 
 
