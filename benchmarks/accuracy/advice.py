@@ -33,7 +33,10 @@ STEPS: dict[str, Changes | Callable[[Config], Changes]] = {
     r"any weight decay": lambda c: {"decay": c.decay / 10},
     r"orthogonally": {"recurrent_init": "orthogonal"},
     r"time scales up to the sequence length": {"chrono": True},
-    r"standardise (each feature|the input|them)": {"standardise": True, "test_gain": 1.0},
+    r"standardise (each feature|the input|them)|scale the data as in training": {
+        "standardise": True,
+        "test_gain": 1.0,
+    },
     r"standardise the targets": {"standardise_target": True},
     r"fill the missing values": {"train_gaps": 0.0, "test_gaps": 0.0},
     # The finite checkpoint is fully trained, so a lower rate has no steps left to act on.

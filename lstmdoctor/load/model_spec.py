@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.source import Project
+from lstmdoctor.load.source import Project, Script
 from lstmdoctor.load.user_code import describe
 
 
@@ -23,6 +23,8 @@ def locate(spec: str, given: Mapping[str, Any]) -> tuple[str, Callable[..., Any]
     if Path(place).suffix in (".py", ".ipynb") or Path(place).is_file():
         project = Project(Path(place).expanduser(), given)
         found: Any = project.main.module
+        if stack := _sequential(project.main, name):
+            return name, stack, project
         classes = [s.node.name for s in project.main.statements if isinstance(s.node, ast.ClassDef)]
     elif name and all(part.isidentifier() for part in place.split(".")):
         found = _imported(place)
@@ -43,6 +45,18 @@ def locate(spec: str, given: Mapping[str, Any]) -> tuple[str, Callable[..., Any]
     if not callable(found):
         raise InputError(f"{name} in {place} is neither a class nor a function")
     return name, found, project
+
+
+def _sequential(script: Script, name: str) -> Callable[[], Any] | None:
+    """`model = nn.Sequential(...)` has no class to name, so that call is its constructor."""
+    calls = [
+        compile(ast.Expression(call), statement.filename, "eval")
+        for statement in reversed(script.bindings.get(name, []))
+        for call in ast.walk(statement.node)
+        if isinstance(statement.node, ast.Assign) and isinstance(call, ast.Call)
+        if ast.unparse(call.func).rpartition(".")[2] == "Sequential"
+    ]
+    return (lambda: eval(calls[0], vars(script.module))) if calls else None
 
 
 def _imported(name: str) -> Any:

@@ -115,7 +115,10 @@ def variation(exam: Exam) -> Variation:
         output = exam.run(batch)
     flat = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1)
     constant = float((flat - flat[0]).abs().max()) < 1e-6
-    dead = next((name for name, _, _, out in seen if constant and float(out.max()) <= 0), None)
+    dead = next(
+        (name for name, _, _, out in seen if constant and float(out.max()) <= 0 < float(out.std(0).max())),
+        None,
+    )
 
     if problem.kind == "regression":
         centres = np.bincount(answers.column, answers.predicted) / np.maximum(np.bincount(answers.column), 1)

@@ -1,7 +1,7 @@
 """Works out the task, and lines a model's outputs up with the targets."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 import numpy as np
@@ -36,6 +36,12 @@ class Answers:
 
     def where(self, kept: np.ndarray) -> "Answers":
         return Answers(*(getattr(self, field.name)[kept] for field in fields(self)))
+
+    def rescaled(self) -> "Answers":
+        """A regression's answers at their best offset and scale, which drifting test data often puts out."""
+        centred, mean = self.predicted - self.predicted.mean(), self.target.mean()
+        predicted = mean + centred * max(0.0, centred @ (self.target - mean)) / (centred @ centred + 1e-300)
+        return replace(self, predicted=predicted, loss=(predicted - self.target) ** 2)
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """Sums within each sequence, whose steps are not independent; or within stretches of a few."""

@@ -32,6 +32,7 @@ from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.main_pass import MainPass, Progress, main_pass
 from lstmdoctor.measure.memory import LossTrend
 from lstmdoctor.measure.replay import replaying
+from lstmdoctor.measure.rescaling import Rescaling, try_rescaling
 from lstmdoctor.measure.runner import Runner
 from lstmdoctor.measure.skill import Skill, skill_of
 from lstmdoctor.measure.traces import Recorder
@@ -207,6 +208,10 @@ class Exam:
         return linear_fits.from_final_states(self)
 
     @fact
+    def rescaling(self) -> Rescaling:
+        return try_rescaling(self)
+
+    @fact
     def missed_early(self) -> float:
         return linear_fits.missed_early(self, self.truncation.context.steps)
 
@@ -255,8 +260,10 @@ class Exam:
     def look_ahead(self) -> float:
         return forecast.look_ahead(self)
 
-    def order_trials(self, modules: list[str], readings: list[orders.Reading]) -> orders.Trials:
-        return orders.trials(self, modules, readings)
+    def order_trials(
+        self, modules: list[str], readings: list[orders.Reading], any_scale: bool = False
+    ) -> orders.Trials:
+        return orders.trials(self, modules, readings, any_scale)
 
     @fact
     def wiring(self) -> Wiring:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lstmdoctor.errors import Unavailable
+from lstmdoctor.load.records import Data
 from lstmdoctor.measure.answers import last_real
 from lstmdoctor.measure.skill import Estimate, saved
 
@@ -44,17 +45,14 @@ def persistence(exam: Exam) -> Persistence | None:
         at = np.flatnonzero(answers.column == column)
         few = at[:: -(-len(at) // 1000)]
         last = data.x[answers.row[few], steps[few]].reshape(len(few), -1)
-        features.append(int(((last - answers.target[few, None]) ** 2).sum(0).argmin()))
-        repeated[at] = data.x[
-            (
-                answers.row[at],
-                steps[at],
-                *np.unravel_index(features[-1], data.x.shape[2:] or (1,))[: data.x.ndim - 2],
-            )
-        ]
+        nearest = int(((last - answers.target[few, None]) ** 2).sum(0).argmin())
+        feature, line = _continued(data, column) or (nearest, np.array([1.0, 0.0]))
+        place = np.unravel_index(feature, data.x.shape[2:]) if data.x.ndim > 2 else ()
+        repeated[at] = np.polyval(line, data.x[(answers.row[at], steps[at], *place)])
+        features.append(feature)
     errors = (repeated - answers.target) ** 2
     r_squared = 1 - errors.sum() / ((answers.target - exam.skill.baseline_answers) ** 2).sum()
-    if not 0 < r_squared < 1 - 1e-9:  # the target is no input's next value, or is the input itself
+    if r_squared <= 0 or (exam.problem.per_step and r_squared > 1 - 1e-9):  # no forecast, or an autoencoder
         return None
     beyond = (
         values - np.polyval(np.polyfit(repeated, values, 1), repeated)
@@ -68,6 +66,18 @@ def persistence(exam: Exam) -> Persistence | None:
         correlation(answers.predicted, repeated),
         correlation(*beyond),
     )
+
+
+def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:
+    """In sliding windows each target is the next row's last input: which one, and the line between their scales."""
+    rows = min(len(data), 200)
+    if data.y is None or data.padded or rows < 20 or data.y.ndim > 2 or data.y.shape[1:] == (data.steps,):
+        return None
+    targets = data.y[: rows - 1].reshape(rows - 1, -1)[:, column].astype(float)
+    for feature, values in enumerate(data.x[1:rows, -1].reshape(rows - 1, -1).T.astype(float)):
+        if correlation(values, targets) > 1 - 1e-7:
+            return feature, np.polyfit(values, targets, 1)
+    return None
 
 
 def correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -192,7 +192,10 @@ def _search(
     for name in ("between", "last", "first", "readout"):
         plainer = _changed(best, name, getattr(usual, name))
         caution = 1.0 if name == "readout" else 2 / 3  # a wrong activation accuses no one
-        best = best if clearly_better(answers(best), answers(plainer), problem, caution) else plainer
+        pair = answers(best), answers(plainer)
+        if name == "readout" and problem.kind == "regression":
+            pair = pair[0].rescaled(), pair[1].rescaled()
+        best = best if clearly_better(*pair, problem, caution) else plainer
     # To blame the padding, it must also beat the readouts that would clear the model.
     for readout in choices["readout"] if best.reads_padding else ():
         innocent = _changed(best, "readout", readout)

@@ -50,7 +50,7 @@ def missed_early(exam: Exam, context: int) -> float:
     model, chosen = _lined_up(exam, torch.cat(features), at_last_step=False)
     target, predicted = torch.from_numpy(model.target), torch.from_numpy(model.predicted)
     if exam.problem.kind == "regression":
-        errors = (target - predicted)[:, None]
+        errors = (target - torch.from_numpy(model.rescaled().predicted))[:, None]
     else:
         classes = target.unique()
         errors = (target[:, None] == classes).double() - (predicted[:, None] == classes).double()
@@ -99,6 +99,7 @@ def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
     if problem.kind == "regression":
         predicted = _ridge(features, target[:, None])[:, 0].numpy()
         fitted = replace(model, predicted=predicted, loss=(predicted - model.target) ** 2)
+        model = model.rescaled()  # the fit has seen this data's level, so the model may too
         errors = fitted.loss, model.loss
     else:
         classes, index = target.unique(return_inverse=True)

@@ -41,7 +41,8 @@ class Trials:
     others: list[Trial]  # the best first
 
 
-def trials(exam: Exam, modules: list[str], readings: list[Reading]) -> Trials:
+def trials(exam: Exam, modules: list[str], readings: list[Reading], any_scale: bool) -> Trials:
+    """With `any_scale`, a regression gets no credit for merely landing at a better level."""
     problem, runner = exam.problem, exam.runner
     affordable = sampling.affordable(exam.data, exam.layers, 0.2, 1, 400)
 
@@ -58,7 +59,8 @@ def trials(exam: Exam, modules: list[str], readings: list[Reading]) -> Trials:
                 answers = guess.calibrated(problem, runner(batch), batch, rows)
         if answers is None or not len(answers.row):
             raise Unavailable("needs labels")
-        return Trial(reading, answers, skill_of(answers, problem))
+        compared = answers.rescaled() if any_scale and problem.kind == "regression" else answers
+        return Trial(reading, compared, skill_of(answers, problem))
 
     if affordable < _SCREENED and len(readings) > 2:  # a huge model: only the two likeliest get a full trial
         readings = sorted(readings, key=lambda reading: trial(reading, _SCREENED).loss)[:2]

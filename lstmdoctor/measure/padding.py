@@ -67,6 +67,9 @@ def effect(exam: Exam) -> PaddingEffect:
     moved, noise = (
         float((other - with_pads).square().mean().sqrt()) / spread for other in (without, repeated)
     )
+    # Another batch shape rounds differently.
+    rounding = max(torch.finfo(p.dtype).eps for p in exam.runner.model.parameters() if p.is_floating_point())
+    moved -= max(3 * noise, 4 * rounding * float(with_pads.square().mean().sqrt()) / spread)
     skills = None
     changed, compared = int(((with_pads - without).abs().amax(1) > 0.1 * spread).sum()), len(without)
     if problem:
@@ -88,7 +91,7 @@ def effect(exam: Exam) -> PaddingEffect:
         route,
         top[0].layer.name,
         packed,
-        max(0.0, moved - 3 * noise),
+        max(0.0, moved),
         noise,
         _front_changed(exam, rows),
         changed,

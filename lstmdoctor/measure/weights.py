@@ -82,6 +82,11 @@ class Weights:
         )
         return torch.nn.functional.normalize(torch.cat(list(parts), 2).nan_to_num(), dim=2).cpu()
 
+    @property
+    def units_identical(self) -> bool:
+        rows = self.layer.sliced(self.layer.weight_ih)
+        return bool((rows - rows[:, :1]).abs().max() < 1e-4 * rows.abs().max())
+
     @cached_property
     def slice_scores(self) -> np.ndarray:
         """For each slice, the largest z score for its units' rows leaning with those of another slice.

@@ -84,9 +84,11 @@ def _saturation_fix(weights: Weights, activity: Activity) -> str:
             "The learning rate was too high. Divide it by 10 or more (Adam usually wants 0.001), clip the "
             "gradient norm at 1, and retrain from a fresh start."
         )
+    if activity.drive < 3:
+        return "The biases started too large. Start them at 0, or the forget gate's at 1, and retrain."
     return (
         f"The layer's {weights.layer.input_size} inputs add up to pre-activations of size "
-        f"{number(activity.drive)}. Standardise them or widen the state, check the initial biases, and "
+        f"{number(activity.drive)}. Standardise them or widen the state, and "
         "retrain."
     )
 
@@ -115,7 +117,10 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if keep and activity.response[keep] < limits["response"] and activity.pinned < 0.6:
             # Where training did move the weights and the target is in the state, the fault is further on.
             trained = all(weights.recurrent.growth > 1.05 for weights in exam.weights)
-            if not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
+            if activity.response[keep] < limits["response"] / 20:  # constant, which no head can explain
+                if not harm.is_hurt(exam):
+                    return
+            elif not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
                 return
             flat = [gate for gate, response in activity.response.items() if response < limits["response"]]
             means = ", ".join(
@@ -175,6 +180,12 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
             message = "the state freezes early, and ignores the second half of the sequence"
         else:
             continue
+        gates = exam.main.stats[name].gates
+        if shut := [
+            gate for gate in ("input", "output") if gate in gates and gates[gate].mean.mean() < 0.005
+        ]:
+            message += f": its {shut[0]} gate is shut"
+            fix = f"Start the {shut[0]} gate's bias at 0, and retrain."
         if harm.fails_with_any_head(exam):
             yield Finding(
                 "error",
@@ -193,6 +204,11 @@ def _in_the_head(exam: Exam) -> Finding:
     variation = exam.variation
     if exam.rebuilt and variation.offset > 1:  # a model trained to a constant answers the targets' mean
         raise Unavailable(f"the flat predictions may come from the rebuilt head ({harm.ADD_MODEL})")
+    copy = exam.persistence if exam.rebuilt else None
+    if copy and copy.foresight > 0.5:
+        raise Unavailable(
+            f"the outputs follow the change since the last input, which forward() may add ({harm.ADD_MODEL})"
+        )
     evidence = {"spread": variation.spread}
     if variation.dead_linear:
         message = (

@@ -29,6 +29,9 @@ def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
     hopeless = skill.gains[0].value + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
     trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN / 2 for m in skill.measures)
     trifling &= all(each.z < SURE or each.value < USEFUL_GAIN / 3 for each in skill.gains)
+    trifling &= (
+        skill.measures[0].metric != "R²" or skill.gain < USEFUL_GAIN / 3
+    )  # heavy tails hide significance
     return "no" if hopeless and trifling else "unknown"
 
 

@@ -9,7 +9,7 @@ from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.wording import number
+from lstmdoctor.rules.wording import attribute, number
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -64,7 +64,8 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])
-    size = next(layer.hidden_size for layer in exam.layers if layer.name == name)
+    layer = next(layer for layer in exam.layers if layer.name == name)
+    size = layer.hidden_size
     yield Finding(
         "error",
         name,
@@ -75,9 +76,8 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "If the answer lies earlier, start each layer's gates with time scales up to the sequence "
             "length, and retrain:\n"
             f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
-            f"bias_ih.data[{size}:{2 * size}] = b"
-        )
-        + (f"; bias_ih.data[:{size}] = -b" if memory.lag.cell is not None else ""),
+        f"bias = {attribute(layer.module)}.bias_ih_{layer.suffix}.data\n"
+        f"bias[{size}:{2 * size}] = b" + f"; bias[:{size}] = -b" * (layer.cell.kind == "lstm"),
         {
             "context": context.steps,
             "length": context.typical_length,

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Weights
 
+_JAMMING_BIAS = 7
 THRESHOLDS = {
     "odds": Threshold(2.0, "Log odds against PyTorch's slot for the candidate."),
     "saving": Threshold(
@@ -73,8 +74,7 @@ def _offset(order: str) -> float:
     "textbook code f i g o. Keras and ONNX swap a GRU's first two. Weights that are copied across "
     "unchanged load without complaint and compute something else.",
     measured="From weights alone: flipping the sign of a unit flips only its candidate row, so the "
-    "candidate slice cannot correlate with the gates, while they do correlate with each other. That finds "
-    "the candidate's slot, which leaves ONNX and Caffe together and is blind to f i g o and to a GRU. With "
+    "candidate slice cannot correlate with the gates, while they do correlate with each other. That, and how alike the rows within each slice are, finds the candidate's slot, which leaves ONNX and Caffe together and is blind to f i g o and to a GRU. With "
     "labels, each order is scored, and another must win by a large and significant margin.",
     fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which "
     "are converted.",
@@ -155,15 +155,22 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
         return []
     if any(map(never_trained, exam.weights)):  # behind random weights, any order can win by chance
         return []
+    suspected = own_order not in favoured
+    # A gate that its bias jams shut or open does less harm in almost any other slot.
+    if not suspected and any(w.biases and abs(w.biases[0].mean(1)).max() > _JAMMING_BIAS for w in every):
+        return []
     orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
-    trials = exam.order_trials(names, [(o, offset) for o in orders for offset in sorted({0.0, _offset(o)})])
+    readings = [(order, offset) for order in orders for offset in sorted({0.0, _offset(order)})]
+    trials = exam.order_trials(names, readings, any_scale=not suspected)
     best, as_is = trials.others[0], trials.as_is
     assert best.reading is not None
     order, offset = best.reading
-    agrees = own_order not in favoured and order in favoured
+    agrees = suspected and order in favoured
     saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
     gained = best.skill.gain - as_is.skill.gain
-    large = best.loss < (1 - saving) * as_is.loss or gained > saving / 2
+    large = best.loss < (1 - saving) * as_is.loss or (
+        gained > saving / 2 and exam.problem.kind != "regression"
+    )
     if not large or best.lead_over(as_is) < lead or gained < (0 if agrees else 0.02):
         return []
     if harm.verdict_on(best.skill) != "yes":

@@ -96,15 +96,29 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
         )
     if harm.gain(exam) < 0 and guessed:
         raise Unavailable("the outputs are on another scale than the targets")
+    if harm.predictions_are_flat(exam):
+        return
+    feature = feature_name(exam, copy.feature)
+    message = (
+        f"the forecast follows the last value of {feature} (correlation {figure(copy.tracking)}): "
+        f"R² {figure(exam.skill.gain)}, while just repeating that value gives {figure(copy.r_squared)}"
+    )
+    fix = "Predict the change, retrain, and keep the model only if it beats the copy. Check too that each target lies after its window"
+    fix += (
+        "."
+        if exam.problem.per_step
+        else f":\ny = (y.reshape(len(y), -1) - x[:, -1, [{copy.feature}]]).view_as(y)"
+    )
+    if copy.r_squared > 1 - 1e-9:
+        message = (
+            f"each target is the last value of {feature} in its own window, so there is nothing to forecast"
+        )
+        fix = "Take each target from the step after its window, then retrain:\nx, y = series[i : i + window], series[i + window]"
     yield Finding(
         "error",
         "model",
-        f"the forecast follows the last value of {feature_name(exam, copy.feature)} (correlation "
-        f"{figure(copy.tracking)}): R² {figure(exam.skill.gain)}, while just repeating that value gives "
-        f"{figure(copy.r_squared)}",
-        "Check that each target lies after its window, not at its end. Then predict the change, retrain, "
-        "and keep the model only if it beats the copy:\n"
-        f"y = y - x[:, -1, {copy.feature}]",
+        message,
+        fix,
         {
             "r2": exam.skill.gain,
             "persistence_r2": copy.r_squared,

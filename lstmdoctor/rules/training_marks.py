@@ -21,7 +21,8 @@ _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 
 def _as_drawn(matrix: Matrix, fewest: int) -> bool:
-    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE:
+    uniform = abs(matrix.largest - matrix.growth) < 0.4 * matrix.largest
+    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE or not uniform:
         return False
     within_default = 1 - 20 / matrix.entries < matrix.largest * _ROUNDING and matrix.largest <= 1 + 1e-6
     # At another scale, as after weight decay or Xavier's rule, only a large matrix has an edge sharp enough.
@@ -35,10 +36,20 @@ def recurrence_untrained(weights: Weights) -> bool:
 
 
 def never_trained(weights: Weights) -> bool:
-    return recurrence_untrained(weights) and _as_drawn(weights.input, 32)
+    return _biases_untouched(weights) or (recurrence_untrained(weights) and _as_drawn(weights.input, 32))
+
+
+def _biases_untouched(weights: Weights) -> bool:
+    """Constant biases beside weights with no structure: untrained, whatever drew the weights."""
+    if weights.biases is None or weights.layer.hidden_size < 8 or weights.recurrent.growth < _GONE:
+        return False
+    constant = (weights.biases[0] == weights.biases[0][:, :1]).all() and len(weights.layer.cell.gates) > 0
+    return bool(constant and weights.slice_scores.max() < 4 and abs(weights.row_likeness[1]).max() < 4)
 
 
 def _untouched(weights: Weights, limits: Limits) -> list[str]:
+    if _biases_untouched(weights):
+        return ["weight_ih", "weight_hh"]
     recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= _GONE
     if not recurrent and weights.slice_scores.max() > limits["correlation"]:
         return []
@@ -109,12 +120,27 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "Check that the layer's output is used, that the optimizer has its parameters, that the "
                 "learning rate is not far below 0.001, and that the checkpoint was saved after training."
             )
-        elif weights.recurrent.growth < (_GONE if poor is False else limits["decayed"]):
-            message = f"weight_hh has decayed to {number(weights.recurrent.growth)} of its initial size"
-            fix = (
-                "Lower the weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then "
-                "retrain."
+        elif gone := [
+            (name, matrix.growth)
+            for name, matrix, most in (
+                ("weight_hh", weights.recurrent, _GONE if poor is False else limits["decayed"]),
+                ("weight_ih", weights.input, _GONE**2),
             )
+            if matrix.growth < most
+        ]:
+            name, growth = gone[0]
+            message = (
+                f"{name} has decayed to {number(growth)} of its initial size"
+                if growth
+                else f"{name} is all zeros"
+            )
+            fix = (
+                "Unless it was initialised to 0, weight decay has outweighed its gradient. Lower the weight decay a "
+                "hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
+            )
+        elif layer.hidden_size > 1 and weights.units_identical:
+            message = "all units have the same weights, as a constant initialisation leaves them"
+            fix = "Initialise the weights at random, as PyTorch does by default, then retrain."
         elif poor and all(
             max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
             for w in every
