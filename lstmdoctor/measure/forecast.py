@@ -69,7 +69,7 @@ def persistence(exam: Exam) -> Persistence | None:
 
 
 def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:
-    """In sliding windows each target is the next row's last input: which one, and the line between their scales."""
+    """In sliding windows a target is one of the next row's last inputs: which, and on what scale."""
     rows = min(len(data), 200)
     if data.y is None or data.padded or rows < 20 or data.y.ndim > 2 or data.y.shape[1:] == (data.steps,):
         return None

@@ -76,8 +76,10 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "If the answer lies earlier, start each layer's gates with time scales up to the sequence "
             "length, and retrain:\n"
             f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
-        f"bias = {attribute(layer.module)}.bias_ih_{layer.suffix}.data\n"
-        f"bias[{size}:{2 * size}] = b" + f"; bias[:{size}] = -b" * (layer.cell.kind == "lstm"),
+            f"bias = {attribute(layer.module)}.bias_ih_{layer.suffix}.data\n"
+            f"bias[{size}:{2 * size}] = b"
+        )
+        + f"; bias[:{size}] = -b" * (layer.cell.kind == "lstm"),
         {
             "context": context.steps,
             "length": context.typical_length,

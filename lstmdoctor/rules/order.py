@@ -74,8 +74,10 @@ def _offset(order: str) -> float:
     "textbook code f i g o. Keras and ONNX swap a GRU's first two. Weights that are copied across "
     "unchanged load without complaint and compute something else.",
     measured="From weights alone: flipping the sign of a unit flips only its candidate row, so the "
-    "candidate slice cannot correlate with the gates, while they do correlate with each other. That, and how alike the rows within each slice are, finds the candidate's slot, which leaves ONNX and Caffe together and is blind to f i g o and to a GRU. With "
-    "labels, each order is scored, and another must win by a large and significant margin.",
+    "candidate slice cannot correlate with the gates, while they do correlate with each other. That, and "
+    "how alike the rows within each slice are, finds the candidate's slot, which leaves ONNX and Caffe "
+    "together and is blind to f i g o and to a GRU. With labels, each order is scored, and another must "
+    "win by a large and significant margin.",
     fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which "
     "are converted.",
     fix="`lstmdoctor fix CHECKPOINT --out NEW` reorders the slices. No retraining is needed.",

@@ -41,7 +41,8 @@ def _advice(exam: Exam, what: str, code: str) -> str:
     "it was trained on scaled values and has now been given raw ones.",
     measured="On what the first recurrent layer really receives, so scaling inside your own `forward()` "
     "counts: the size of each feature, the input's share of the pre-activations, and the share of gate "
-    "values at the rails. The model is also scored on scaled input: if that cures it, it needs no retraining.",
+    "values at the rails. The model is also scored on scaled input: if that cures it, it needs no "
+    "retraining.",
     fine="When the model scores well in spite of it; that is a note.",
     fix="Standardise each feature with the training set's mean and std, and retrain. For a table, "
     "`--scale` applies the scaling.",
@@ -101,7 +102,10 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     elif faint and gain is None:
         raise Unavailable("the features are tiny, and it needs labels to tell whether that hurts")
     elif faint and (hurt or cured or harm.gain(exam) < 0.5):
-        message = f"no feature has a std above {number(std.max())}, which moves the gates by {first.drive_spread / 4:.1g}"
+        message = (
+            f"no feature has a std above {number(std.max())}, which moves the gates by "
+            f"{first.drive_spread / 4:.1g}"
+        )
     else:
         return
     if trial and cured:
@@ -199,5 +203,8 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
     evidence = {"share": missed, "reach": variation.reach, "correlation": variation.correlation}
     fix = _advice(exam, "the targets", "y = (y - train_y.mean()) / train_y.std()")
     if walled:
-        fix = "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then retrain."
+        fix = (
+            "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then "
+            "retrain."
+        )
     yield Finding(severity, "targets", message, fix, evidence, retrain=not rescaled)

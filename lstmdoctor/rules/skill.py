@@ -103,7 +103,10 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
         f"the forecast follows the last value of {feature} (correlation {figure(copy.tracking)}): "
         f"R² {figure(exam.skill.gain)}, while just repeating that value gives {figure(copy.r_squared)}"
     )
-    fix = "Predict the change, retrain, and keep the model only if it beats the copy. Check too that each target lies after its window"
+    fix = (
+        "Predict the change, retrain, and keep the model only if it beats the copy. Check too that each "
+        "target lies after its window"
+    )
     fix += (
         "."
         if exam.problem.per_step
@@ -113,7 +116,10 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
         message = (
             f"each target is the last value of {feature} in its own window, so there is nothing to forecast"
         )
-        fix = "Take each target from the step after its window, then retrain:\nx, y = series[i : i + window], series[i + window]"
+        fix = (
+            "Take each target from the step after its window, then retrain:\n"
+            "x, y = series[i : i + window], series[i + window]"
+        )
     yield Finding(
         "error",
         "model",

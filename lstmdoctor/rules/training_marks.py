@@ -135,8 +135,8 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 else f"{name} is all zeros"
             )
             fix = (
-                "Unless it was initialised to 0, weight decay has outweighed its gradient. Lower the weight decay a "
-                "hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
+                "Unless it was initialised to 0, weight decay has outweighed its gradient. Lower the "
+                "weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
             )
         elif layer.hidden_size > 1 and weights.units_identical:
             message = "all units have the same weights, as a constant initialisation leaves them"
