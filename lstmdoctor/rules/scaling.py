@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lstmdoctor.errors import Unavailable, optional
+from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
@@ -17,19 +17,16 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.rescaling import Rescaling
 
-_SCALE_TABLE = (
-    "If the model was trained on scaled values, add --scale standard or --scale minmax, with --scale-from "
-    "TRAIN. Otherwise "
-)
-
 
 def _advice(exam: Exam, what: str, code: str) -> str:
-    lead = (
-        _SCALE_TABLE
-        if exam.data.scaling == "raw"
-        else "If training scaled the data, scale it the same way here. Otherwise "
+    first = "If training scaled the data, scale it the same way here"
+    if exam.data.scaling == "raw":
+        first = "If training scaled the data, add --scale standard or --scale minmax, with --scale-from TRAIN"
+    elif exam.rebuilt:
+        first += "; if forward() does, add --model"
+    return (
+        f"{first}. Otherwise standardise {what} with the training set's mean and std, then retrain:\n{code}"
     )
-    return f"{lead}standardise {what} with the training set's mean and std, then retrain:\n{code}"
 
 
 @Rule(
@@ -62,16 +59,45 @@ def _advice(exam: Exam, what: str, code: str) -> str:
 )
 def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     name, first = next(iter(exam.activity.items()))
-    inputs, gain = exam.inputs, optional(lambda: harm.gain(exam))
-    if inputs.mean is None or inputs.std is None:
-        if first.input_size.size > 1:  # an embedding
+    mean, std = exam.inputs.mean, exam.inputs.std
+    if mean is None or std is None:  # token ids, which are fine unless they are fed as numbers
+        if first.input_size.size > 1:
             return
-        mean, std = first.input_size, first.input_size * 0
+        mean, std = first.input_size, np.zeros(1)
+    worst = int(np.hypot(mean, std).argmax())
+    size = min(np.hypot(mean, std)[worst], first.input_size.max())
+    hurt, gain = harm.is_hurt(exam), optional(lambda: harm.gain(exam))
+    large = size > limits["size"] and first.drive > limits["drive"] / (1 + hurt)
+    faint = first.drive_spread < limits["faint"] and 0 < std.max() < 0.05
+    worth_trying = (faint or size > limits["size"] / 3) and gain is not None and gain < harm.EXCELLENT_GAIN
+    cure = optional(lambda: _cure(exam.rescaling)) if worth_trying else None
+
+    severity: Severity = "error"
+    if large or (cure and not faint):
+        message = f"{feature_name(exam, worst)} has mean {number(mean[worst])} and std {number(std[worst])}"
+        message += f", which pins {first.pinned:.0%} of the gate values of {name}" * (first.pinned > 0.05)
+        if not hurt and not cure:
+            excused = not harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
+            severity = "note" if excused or first.pinned <= limits["pinned"] else "warning"
+    elif faint and (hurt or cure or harm.gain(exam) < 0.5):
+        message = (
+            f"no feature has a std above {number(std.max())}, which moves the gates by "
+            f"{first.drive_spread / 4:.1g}"
+        )
     else:
-        mean, std = inputs.mean, inputs.std
-    sizes = (mean**2 + std**2) ** 0.5
-    worst = int(sizes.argmax())
-    hurt = harm.is_hurt(exam)
+        return
+
+    fix = _advice(exam, "each feature", "x = (x - train_x.mean((0, 1))) / train_x.std((0, 1))")
+    if cure:
+        score = cure.scaled.measures[0]
+        message += f"; with {cure.scale} scaling, {score.metric} is {figure(score.value)}"
+        how = (
+            f"Add --scale {cure.scale} --scale-from TRAIN"
+            if exam.data.scaling
+            else "Scale the data as in training"
+        )
+        fix = f"The model expects scaled input. {how}; no retraining is needed."
+        fix += f" If forward() scales it, {harm.ADD_MODEL}." * bool(exam.rebuilt)
     evidence = {
         "feature": worst,
         "mean": mean[worst],
@@ -79,57 +105,16 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "drive": first.drive,
         "share": first.pinned,
     }
-    described = f"{feature_name(exam, worst)} has mean {number(mean[worst])} and std {number(std[worst])}"
-    fix = _advice(exam, "each feature", "x = (x - train_x.mean((0, 1))) / train_x.std((0, 1))")
-
-    size, retrain = min(sizes[worst], first.input_size.max()), True
-    large = size > limits["size"] and first.drive > limits["drive"] / (1 + hurt)
-    faint = inputs.std is not None and first.drive_spread < limits["faint"] and 0 < std.max() < 0.05
-    odd = large or faint or size > limits["size"] / 3
-    trial = (
-        optional(lambda: exam.rescaling) if odd and gain is not None and gain < harm.EXCELLENT_GAIN else None
-    )
-    cured = trial is not None and _cures(trial)
-
-    severity: Severity = "error"
-    if large or (cured and not faint):
-        message = f"{described}, which pins {first.pinned:.0%} of the gate values of {name}"
-        if not hurt and not cured:
-            level = 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN
-            severity = (
-                "warning" if first.pinned > limits["pinned"] and harm.gain_below(exam, level) else "note"
-            )
-    elif faint and gain is None:
-        raise Unavailable("the features are tiny, and it needs labels to tell whether that hurts")
-    elif faint and (hurt or cured or harm.gain(exam) < 0.5):
-        message = (
-            f"no feature has a std above {number(std.max())}, which moves the gates by "
-            f"{first.drive_spread / 4:.1g}"
-        )
-    else:
-        return
-    if trial and cured:
-        best, retrain = trial.scaled.measures[0], False
-        message += f"; with {trial.scale} scaling, {best.metric} is {figure(best.value)}"
-        how = (
-            f"Add --scale {trial.scale}, with --scale-from TRAIN"
-            if exam.data.scaling
-            else "Scale the data as in training"
-        )
-        fix = f"The model expects scaled input. {how}; no retraining is needed."
-    if exam.rebuilt:
-        fix = (
-            fix.replace(":\n", " (or, if forward() scales it, add --model):\n", 1)
-            if retrain
-            else f"{fix} If forward() scales it, {harm.ADD_MODEL}."
-        )
-    yield Finding(severity, "input", message, fix, evidence, retrain=retrain)
+    yield Finding(severity, "input", message, fix, evidence, retrain=not cure)
 
 
-def _cures(trial: Rescaling) -> bool:
-    """Scaling halves what the model lacks of a perfect score, and that is not a trifle."""
+def _cure(trial: Rescaling) -> Rescaling | None:
+    """The trial, if scaling halves what the model lacks of a perfect score and that is no trifle."""
     before, after = trial.as_is.gain, trial.scaled.gain
-    return harm.verdict_on(trial.scaled) == "yes" and after - before > max(harm.USEFUL_GAIN, (1 - before) / 2)
+    cures = (
+        after - before > max(harm.USEFUL_GAIN, (1 - before) / 2) and harm.verdict_on(trial.scaled) == "yes"
+    )
+    return trial if cures else None
 
 
 @Rule(
@@ -155,56 +140,39 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if exam.problem.kind != "regression" or harm.gain(exam) > harm.EXCELLENT_GAIN:
         return
     targets, predicted, variation = exam.answers.target, exam.answers.predicted, exam.variation
-    low, high = float(predicted.min()), float(predicted.max())
-    slack = 0.1 * targets.std()
+    low, high, slack = float(predicted.min()), float(predicted.max()), 0.1 * targets.std()
+    beyond = {low: (targets < low - slack).mean(), high: (targets > high + slack).mean()}
     missed = float(((targets < low - slack) | (targets > high + slack)).mean())
     if missed < limits["missed"]:
         return
-    reach = variation.reach
-    straining = reach is not None and max(-low, high) > 0.7 * max(-reach[0], reach[1])
-    capped = (
-        max(np.isclose(predicted, end, 0, 0.02 * (high - low)).mean() for end in (low, high))
-        > limits["missed"]
-    )
+    piled = [end for end in beyond if (abs(predicted - end) <= 0.02 * (high - low)).mean() > limits["missed"]]
     # A ReLU, sigmoid or tanh on the output stops at 0 or ±1, whatever the weights.
-    stops = [
-        end
-        for end, beyond in ((low, targets < low - slack), (high, targets > high + slack))
-        if beyond.mean() > limits["missed"] / 2
+    walls = [
+        end for end in piled if min(abs(end), abs(abs(end) - 1)) < 0.03 and beyond[end] > limits["missed"]
     ]
-    walled = (
-        exam.own
-        and capped
-        and variation.spread > 0.2
-        and bool(stops)
-        and all(min(abs(end), abs(abs(end) - 1)) < 0.03 for end in stops)
-    )
-    if (targets**2).mean() ** 0.5 < limits["size"] and not walled:
-        return
-    roomy = reach is not None and reach[0] < targets.min() and targets.max() < reach[1] and not capped
-    if roomy or not (straining or harm.is_hurt(exam) or walled or (capped and harm.gain(exam) < 0.7)):
-        return
     message = (
         f"the targets run from {number(targets.min())} to {number(targets.max())}, "
         f"but the predictions only from {number(low)} to {number(high)}"
     )
-    message += (
-        f", and the head can give at most {number(variation.reach[1])}"
-        if straining and variation.reach
-        else ""
-    )
-    # A head that was trained on scaled targets is small, and follows them.
-    rescaled = (
-        not (straining or walled)
-        and abs(variation.correlation) > 0.5
-        and max(-low, high) < limits["size"] * 2
-    )
-    severity: Severity = "note" if rescaled and exam.rebuilt and exam.data.scaling != "raw" else "error"
     evidence = {"share": missed, "reach": variation.reach, "correlation": variation.correlation}
-    fix = _advice(exam, "the targets", "y = (y - train_y.mean()) / train_y.std()")
-    if walled:
+    if walls and exam.own and variation.spread > 0.2:
         fix = (
             "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then "
             "retrain."
         )
-    yield Finding(severity, "targets", message, fix, evidence, retrain=not rescaled)
+        yield Finding("error", "targets", message, fix, evidence, retrain=True)
+        return
+
+    floor, ceiling = variation.reach or (np.nan, np.nan)
+    if (targets**2).mean() ** 0.5 < limits["size"] or (
+        floor < targets.min() and targets.max() < ceiling and not piled
+    ):
+        return
+    straining = max(-low, high) > 0.7 * max(-floor, ceiling)
+    if straining or harm.is_hurt(exam) or (piled and harm.gain(exam) < 0.7):
+        message += f", and the head can give at most {number(ceiling)}" * straining
+        # A head that was trained on scaled targets is small, and follows them.
+        rescaled = not straining and abs(variation.correlation) > 0.5 and max(-low, high) < 2 * limits["size"]
+        severity: Severity = "note" if rescaled and exam.rebuilt and exam.data.scaling != "raw" else "error"
+        fix = _advice(exam, "the targets", "y = (y - train_y.mean()) / train_y.std()")
+        yield Finding(severity, "targets", message, fix, evidence, retrain=not rescaled)

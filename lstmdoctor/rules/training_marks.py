@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
-from lstmdoctor.results import Finding, Severity
+from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import attribute, number
@@ -66,7 +66,8 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     "step.",
     measured="PyTorch draws weights uniformly within ±1/√H. Any training pushes some entries past that "
     "bound and blurs the draw's sharp edge, so a matrix that keeps both, or is still exactly orthogonal, "
-    "is untouched. One that has barely left the bound is reported only when the model does poorly.",
+    "is untouched; so is a layer whose biases are still constant. One that has barely left the bound is "
+    "reported only when the model does poorly.",
     fine="In a model built fresh, which is not checked, and in a reservoir that is frozen on purpose.",
     fix="Give the optimizer all of `model.parameters()`, feed whole sequences, and save after training.",
     depth=38,
@@ -89,72 +90,69 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if exam.fresh:
         return
     every = [weights for module in exam.modules.values() for weights in module]
-    untouched = {weights: _untouched(weights, limits) for weights in every}
     poor = optional(lambda: harm.is_poor(exam) or harm.is_outdone(exam, harm.LITTLE_GAIN))
-    severity: Severity = "error" if poor else "warning"
-    for weights, parts in untouched.items():
-        layer, evidence = (
-            weights.layer,
-            {"matrices": parts, "growth": weights.recurrent.growth, "largest": weights.recurrent.largest},
-        )
-        top_reverse = layer.reverse and weights is exam.modules[layer.module][-1]
-        if parts == ["weight_hh"] and top_reverse and not untouched[exam.modules[layer.module][-2]]:
-            message = (
-                "weight_hh never changed: the head reads the last position, where this direction has seen "
-                "one step"
+    barely = all(
+        max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
+        for w in every
+    )
+    for weights in every:
+        parts, matrix = _untouched(weights, limits), weights.recurrent
+        if parts:
+            complaint = _as_initialised(weights, parts, exam.modules[weights.layer.module], limits)
+        elif matrix.growth < (_GONE if poor is False else limits["decayed"]):
+            complaint = _decayed("weight_hh", matrix)
+        elif weights.input.growth < _GONE**2:  # huge inputs call for tiny weights
+            complaint = _decayed("weight_ih", weights.input)
+        elif weights.layer.hidden_size > 1 and weights.units_identical:
+            complaint = (
+                "all units have the same weights, as a constant initialisation leaves them",
+                "Initialise the weights at random, as PyTorch does by default, then retrain.",
             )
-            fix = (
-                "Read both directions' final states, then retrain:\n"
-                f"_, (h_n, _) = {attribute(layer.module)}(x)\n"
-                "last = torch.cat([h_n[-2], h_n[-1]], dim=1)"
-            )
-        elif parts == ["weight_hh"]:
-            message = "weight_hh is still as it was initialised, so the layer has learned nothing about order"
-            fix = (
-                "Feed sequences longer than one step as (batch, time, features), check that weight_hh is "
-                "not frozen, then retrain."
-            )
-        elif parts:
-            message = f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised"
-            fix = (
-                "Check that the layer's output is used, that the optimizer has its parameters, that the "
-                "learning rate is not far below 0.001, and that the checkpoint was saved after training."
-            )
-        elif gone := [
-            (name, matrix.growth)
-            for name, matrix, most in (
-                ("weight_hh", weights.recurrent, _GONE if poor is False else limits["decayed"]),
-                ("weight_ih", weights.input, _GONE**2),
-            )
-            if matrix.growth < most
-        ]:
-            name, growth = gone[0]
-            message = (
-                f"{name} has decayed to {number(growth)} of its initial size"
-                if growth
-                else f"{name} is all zeros"
-            )
-            fix = (
-                "Unless it was initialised to 0, weight decay has outweighed its gradient. Lower the "
-                "weight decay a hundredfold, or use AdamW in place of Adam's weight_decay, then retrain."
-            )
-        elif layer.hidden_size > 1 and weights.units_identical:
-            message = "all units have the same weights, as a constant initialisation leaves them"
-            fix = "Initialise the weights at random, as PyTorch does by default, then retrain."
-        elif poor and all(
-            max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
-            for w in every
-        ):
-            message = (
-                f"the weights have barely left their initial range (largest {weights.recurrent.largest:.2f} "
-                "of 1/√H)"
-            )
-            fix = (
-                "Raise the learning rate to 0.001 or more with Adam, or 0.01 with SGD, and train for longer."
+        elif poor and barely:
+            complaint = (
+                f"the weights have barely left their initial range (largest {matrix.largest:.2f} of 1/√H)",
+                "Raise the learning rate to 0.001 or more with Adam, or 0.01 with SGD, and train for longer.",
             )
         else:
             continue
-        yield Finding(severity, layer.name, message, fix, evidence, retrain=True)
+        evidence = {"matrices": parts, "growth": matrix.growth, "largest": matrix.largest}
+        yield Finding("error" if poor else "warning", weights.layer.name, *complaint, evidence, retrain=True)
+
+
+def _as_initialised(
+    weights: Weights, parts: list[str], module: list[Weights], limits: Limits
+) -> tuple[str, str]:
+    """The message and the fix."""
+    if parts != ["weight_hh"]:
+        return (
+            f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised",
+            "Check that the layer's output is used, that the optimizer has its parameters, that the "
+            "learning rate is not far below 0.001, and that the checkpoint was saved after training.",
+        )
+    if weights.layer.reverse and weights is module[-1] and not _untouched(module[-2], limits):
+        state = "(h_n, _)" if weights.layer.cell.kind == "lstm" else "h_n"
+        return (
+            "weight_hh never changed: the head reads the last position, where this direction has seen one "
+            "step",
+            "Read both directions' final states, then retrain:\n"
+            f"_, {state} = {attribute(weights.layer.module)}(x)\n"
+            "last = torch.cat([h_n[-2], h_n[-1]], dim=1)",
+        )
+    return (
+        "weight_hh is still as it was initialised, so the layer has learned nothing about order",
+        "Feed sequences longer than one step as (batch, time, features), check that weight_hh is not "
+        "frozen, then retrain.",
+    )
+
+
+def _decayed(name: str, matrix: Matrix) -> tuple[str, str]:
+    return (
+        f"{name} has decayed to {number(matrix.growth)} of its initial size"
+        if matrix.growth
+        else f"{name} is all zeros",
+        "Unless it was initialised to 0, weight decay has outweighed its gradient. Check that sequences "
+        "are longer than one step, lower the weight decay a hundredfold, and retrain.",
+    )
 
 
 @Rule(

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from lstmdoctor import examine
+from samples.train import Classifier
 from tests.trained import Net, classes, faults, fit, saved, skipped, values, windows
 
 
@@ -101,6 +102,54 @@ def test_lagged_copy_against_a_real_forecast(diagnose):
     assert report.score.value > 0.9
     wave = windows((torch.arange(600) / 4).sin() + 0.01 * torch.randn(600))
     assert diagnose(fit(Net(1, outputs=1), *wave), wave).verdict == "healthy"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_forecaster_on_a_drifting_walk_is_a_lagged_copy_and_not_another_gate_order(diagnose, seed):
+    torch.manual_seed(seed)
+    walk = (0.15 + torch.randn(900)).cumsum(0)
+    walk = (walk - walk[:700].min()) / (walk[:700].max() - walk[:700].min())
+    model = fit(Net(1, outputs=1), *windows(walk[:700]), rate=0.005)
+    assert faults(diagnose(model, windows(walk[700:]))) == ["lagged-copy"]
+
+
+def test_a_copy_is_found_where_the_targets_have_a_scale_of_their_own(diagnose):
+    walk = torch.randn(900).cumsum(0)
+    x, y = windows((walk - walk.mean()) / walk.std())
+    assert faults(diagnose(fit(Net(1, outputs=1), x, 0.5 * y + 1), (x, 0.5 * y + 1))) == ["lagged-copy"]
+
+
+def test_a_target_inside_its_own_window(diagnose):
+    x, _ = windows(torch.randn(500))
+    (finding,) = diagnose(fit(Net(1, outputs=1), x, x[:, -1]), (x, x[:, -1])).findings
+    assert (finding.rule, "nothing to forecast" in finding.message) == ("lagged-copy", True)
+
+
+def test_raw_data_for_a_model_trained_on_scaled_needs_no_retraining(diagnose):
+    finding = diagnose(fit(Net(), *classes()), changed(classes, lambda x: 20 + 5 * x)).findings[0]
+    assert (finding.rule, finding.retrain) == ("unscaled-input", False)
+
+
+def test_a_relu_on_the_output_cannot_reach_negative_targets():
+    model = fit(
+        Net(head=nn.Sequential(nn.Linear(24, 1), nn.ReLU())), *changed(values, targets=torch.abs), steps=5
+    )
+    finding = examine(fit(model, *values(), rate=0.005), values()).findings[0]
+    assert (finding.rule, "Remove the ReLU" in finding.fix) == ("unscaled-target", True)
+
+
+@pytest.mark.parametrize(("rows", "gate"), [(slice(24), "input"), (slice(72, 96), "output")])
+def test_a_jammed_gate_is_named_and_not_taken_for_another_order(diagnose, rows, gate):
+    model = fit(Net(), *classes())
+    model.lstm.bias_ih_l0.data[rows] = -14
+    finding = diagnose(model, classes()).findings[0]
+    assert (finding.rule, f"its {gate} gate is shut" in finding.message) == ("dead-hidden-state", True)
+
+
+def test_rounding_in_bfloat16_is_no_padded_readout(samples):
+    model = Classifier()
+    model.load_state_dict(torch.load(samples / "healthy.pt"))
+    assert examine(model.bfloat16(), samples / "vowels.npz").verdict == "healthy"
 
 
 def test_cell_growth_on_sequences_longer_than_in_training(diagnose):

@@ -121,6 +121,14 @@ def test_an_untrained_reverse_recurrence_betrays_the_last_step_readout():
     assert "h_n[-2]" in finding.fix
 
 
+def test_an_untrained_layer_is_found_whatever_drew_its_weights():
+    model = Net()
+    for name, parameter in model.lstm.named_parameters():
+        (nn.init.zeros_ if "bias" in name else nn.init.xavier_normal_)(parameter)
+    assert faults(examine(model)) == ["untrained-weights"]
+    assert faults(examine(fit(model, *classes(), steps=3, rate=1e-4))) == []
+
+
 def test_weights_decayed_to_nothing():
     report = examine(fit(Net(), *classes(), weight_decay=1.0, steps=300, rate=0.005), classes())
     assert faults(report)[0] == "untrained-weights"
