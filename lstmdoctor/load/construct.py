@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout, suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from lstmdoctor.load.fitting import Fitter, Trial, Unfilled, Values, acts_on_out
 from lstmdoctor.load.model_spec import locate
 from lstmdoctor.load.plain import UNKNOWN
 from lstmdoctor.load.records import Checkpoint
-from lstmdoctor.load.source import Project
+from lstmdoctor.load.source import NeedsValue, Project
+from lstmdoctor.load.stand_ins import Holder, HoldsMore, Probe
 from lstmdoctor.load.user_code import OnDevice, describe
 from lstmdoctor.options import Options
 
@@ -34,18 +36,21 @@ def construct(options: Options, checkpoint: Checkpoint | None) -> tuple[nn.Modul
     # Constructors print, and stdout belongs to the report.
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         name, factory, project = locate(options.model or "", options.args)
-        builder = Builder(name, factory, project, options.args, checkpoint.tensors if checkpoint else {})
+        tensors = checkpoint.tensors if checkpoint else {}
+        builder = Builder(name, factory, project, options.args, tensors, options.window)
         try:
             model, values = builder.fitted(checkpoint) if checkpoint else builder.fresh()
-        except InputError:
-            raise
         except (Exception, SystemExit) as error:
+            if builder.needs and not isinstance(error, InputError):
+                raise builder.needs[-1] from error  # the stand-in for it did not do
+            if isinstance(error, InputError):
+                raise
             raise InputError(
                 f"{builder.spelled(builder.start)} failed: {describe(error)}\n"
                 "Fix: give the arguments used in training with --arg NAME=VALUE"
             ) from error
     for key in options.args.keys() - values.keys() - builder.settings.keys():
-        if not (builder.open_ended or (project and project.mentions(key))):
+        if not (builder.open_ended or (project and project.mentions(key.rpartition(".")[2]))):
             raise InputError(f"{name} has no argument `{key}`; it takes: {', '.join(values) or 'none'}")
     return model, [f"the model is built as {builder.spelled(values)} (change with --arg NAME=VALUE)"]
 
@@ -53,7 +58,8 @@ def construct(options: Options, checkpoint: Checkpoint | None) -> tuple[nn.Modul
 class Builder:
     """An argument comes from the user, else the script's own call, its default, a global or its name.
 
-    All but the user's are then changed until the shapes are the checkpoint's.
+    All but the user's are then changed until the shapes are the checkpoint's. Globals that only running
+    the script would give, and what is read from a config or a vocabulary, count as arguments too.
     """
 
     def __init__(
@@ -63,9 +69,10 @@ class Builder:
         project: Project | None,
         given: Mapping[str, Any],
         tensors: Mapping[str, Tensor],
+        window: int | None = None,
     ) -> None:
         self.name, self.factory, self.given, self.tensors = name, factory, given, tensors
-        self.script = project.main if project else None
+        self.script, self.window = project.main if project else None, window
         signature = inspect.signature(factory)
         every = signature.parameters.values()
         self.parameters = {p.name: p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -73,9 +80,11 @@ class Builder:
         self.from_script = guesses.script_arguments(self.script, name, signature)
         self.guessed: set[str] = set()  # arguments that neither the user nor their code gives
         self.start: Values = {}
-        self.settings: dict[
-            str, Any
-        ] = {}  # parameters that hold further arguments, as in `config.hidden_size`
+        self.settings: dict[str, Any] = {}  # parameters that hold further arguments, as `config` does
+        self.holders: set[str] = set()  # guessed arguments that turned out to do so, as in `len(vocab)`
+        self.needs: list[NeedsValue] = []
+        self.globals: list[tuple[ModuleType, str]] = []
+        self.probing = self.built = False
         for key, parameter in self.parameters.items():
             default = EMPTY if parameter.default is UNKNOWN else parameter.default
             if default is EMPTY and SETTINGS.fullmatch(key):
@@ -90,7 +99,8 @@ class Builder:
         if unknown := [name for name in self.start if name in self.guessed and not self._options(name)]:
             flags = " ".join(f"--arg {name}=VALUE" for name in unknown)
             raise InputError(f"{self.name} needs arguments that no checkpoint shows; add {flags}")
-        return self.build(self.start), self.start
+        model, self.built = self.build(self.start), True
+        return model, self.start
 
     def fitted(self, checkpoint: Checkpoint) -> tuple[nn.Module, Values]:
         tensors = checkpoint.stored or checkpoint.tensors
@@ -107,20 +117,27 @@ class Builder:
         for name, value in best.values.items():
             if name in self.guessed and type(value) is int and not guesses.SAFE.search(name.lower()):
                 other = fitter.varied(best, name, 2 * value or 1)
-                if other and other.shapes == best.shapes and acts_on_output(best.model, other.model):
+                anywhere = any(name.partition(".")[0] == key for _, key in self.globals)  # may read it
+                if (
+                    other
+                    and other.shapes == best.shapes
+                    and (anywhere or acts_on_output(best.model, other.model))
+                ):
                     raise InputError(
                         f"the weights do not show {self.name}'s `{name}`; add --arg {name}=VALUE"
                     )
-        model = self.build(best.values)
+        model, self.built = self.build(best.values), True
         if {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()} == {torch.float64}:
             model.double()
         model.load_state_dict(tensors, strict=True)
         return model, best.values
 
     def build(self, values: Values) -> nn.Module:
-        arguments = {name: values[name] for name in self.parameters if name in values}
-        for name, source in self.settings.items():
-            arguments[name] = guesses.Settings(source, partial(self._setting, values))
+        resolve = partial(self._value, values)
+        arguments = {name: resolve(name) for name in self.parameters if name not in self.settings}
+        arguments |= {name: Holder(resolve, source) for name, source in self.settings.items()}
+        for module, name in self.globals:
+            vars(module)[name] = resolve(name)
         if self.open_ended:
             taken = self.script.bindings if self.script else {}
             arguments = self.from_script | {k: v for k, v in self.given.items() if k not in taken} | arguments
@@ -149,10 +166,17 @@ class Builder:
             return [word for word in (code.co_consts if code else ()) if isinstance(word, str)]
         return [value for value in named if isinstance(value, list)]
 
-    def _setting(self, values: Values, name: str, default: Any) -> Any:
+    def _value(self, values: Values, name: str, default: Any = EMPTY) -> Any:
+        if name in self.holders:
+            return Holder(partial(self._value, values), prefix=f"{name}.")
         if name not in self.start:
-            self.start[name] = self._first_value(name, default)
-        return values.setdefault(name, self.start[name])
+            first = self._first_value(name, default)
+            if self.built and name in self.guessed and not self._options(name):
+                raise InputError(f"the weights do not show {self.name}'s `{name}`; add --arg {name}=VALUE")
+            self.start[name] = first
+        value = values.setdefault(name, self.start[name])
+        probed = self.probing and name in self.guessed and type(value) is int
+        return Probe(value).named(name) if probed else value
 
     def _first_value(self, name: str, default: Any) -> Any:
         if name in (known := {**self.from_script, **self.given}):
@@ -163,6 +187,8 @@ class Builder:
             return part
         for value in guesses.script_constant(self.script, name):
             return value
+        if self.window and guesses.WINDOW.fullmatch(name):
+            return self.window
         self.guessed.add(name)
         return next(iter(self._options(name)), PLACEHOLDER)
 
@@ -179,16 +205,45 @@ class Builder:
                         return builder.fitted(Checkpoint(name, inner))[0]
         return None
 
+    def _explore(self) -> None:
+        """Builds until the constructor asks for nothing new."""
+        self.probing = True
+        while self.probing:
+            try:
+                with Unfilled():
+                    self.build(self.start)
+                self.probing = False
+            except HoldsMore as found:
+                self.holders.add(found.args[0])
+                del self.start[found.args[0]]
+            except Exception as error:
+                key = error.args[0] if isinstance(error, KeyError) and error.args else None
+                if isinstance(error, NeedsValue) and error.wanted and error.wanted not in self.globals:
+                    self.needs.append(error)
+                    self.globals.append(error.wanted)
+                elif (
+                    self.open_ended
+                    and isinstance(key, str)
+                    and key.isidentifier()
+                    and key not in self.parameters
+                ):
+                    self.parameters[key] = inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY)
+                else:
+                    self.probing = False
+
     def _first_trial(self, fitter: Fitter) -> Trial:
+        self._explore()
         try:
             return fitter.trial(self.start)
         except Exception:
             for name in [name for name in self.start if name in self.guessed]:
+                first = self.start.get(name)
                 for value in self._options(name)[1:]:
+                    self.start[name] = value
+                    self._explore()
                     with suppress(Exception):
-                        trial = fitter.trial({**self.start, name: value})
-                        self.start[name] = value
-                        return trial
+                        return fitter.trial(self.start)
+                    self.start[name] = first
             raise
 
 

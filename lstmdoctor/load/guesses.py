@@ -3,9 +3,8 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,35 +13,10 @@ from torch import Tensor
 from lstmdoctor.load.plain import NotPlain
 from lstmdoctor.load.source import Script
 
+_PAD = r"pad.*(id|index|token)|(^|\W)pad\W*$"
 # Arguments whose guessed value cannot make a right model look wrong
-SAFE = re.compile(r"pad.*(id|index|token)|^(batch_?size|bs)$")
-
-
-class Settings:
-    """Stands in for a config: `config.name`, `config["name"]` and `config.get("name")` become arguments."""
-
-    def __init__(self, source: Any, resolve: Callable[[str, Any], Any]) -> None:
-        self._source, self._resolve = source, resolve
-
-    def get(self, name: str, default: Any = None) -> Any:
-        lookup = self._source.get if isinstance(self._source, Mapping) else partial(getattr, self._source)
-        return self._resolve(name, lookup(name, default))
-
-    def keys(self) -> list[str]:
-        return list(
-            self._source if isinstance(self._source, Mapping) else getattr(self._source, "__dict__", ())
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __getitem__(self, name: str) -> Any:
-        return self.get(name, inspect.Parameter.empty)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self[name]
+SAFE = re.compile(rf"{_PAD}|(^|\.)(batch_?size|bs)$")
+WINDOW = re.compile(r"(seq|sequence|window)_?(len|length|size)|window|look_?back|(n_)?time_?steps", re.I)
 
 
 def script_settings(script: Script | None, parameter: inspect.Parameter) -> Any:
@@ -105,7 +79,7 @@ def by_name(name: str, tensors: Mapping[str, Tensor]) -> list[Any]:
     guesses: dict[str, list[Any]] = {
         r"^device$": [torch.device("cpu")],
         r"drop|^p$": [0.1],  # not 0, which would hide dropout that stays on in eval mode
-        r"pad.*(id|index|token)": blank or [0],
+        _PAD: blank or [0],
         r"^batch_first$": [True],
         r"^(use|with|is|has)_": [False, True] if tensors else [],
         r"^(batch_?size|bs)$": [1],
@@ -123,4 +97,5 @@ def by_name(name: str, tensors: Mapping[str, Tensor]) -> list[Any]:
         r"out|class|label|tag|target": outputs[-1:],
         r"^n?_?in|feat": [t.shape[1] for t in inputs[:1]],
     }
-    return next((values for pattern, values in guesses.items() if re.search(pattern, name.lower())), [])
+    words = (name.lower().rpartition(".")[2], name.lower())  # `config.hidden`, else `vocab.size`
+    return next((v for word in words for pattern, v in guesses.items() if re.search(pattern, word)), [])

@@ -26,6 +26,12 @@ _PREFIX = "<script>"  # of the modules' names, which thus clash with no real mod
 _PARENTS = 3  # how far above a file its project's root is looked for
 
 
+class NeedsValue(InputError):
+    """A global that only running the script would give. `wanted` is the name that a function asked for."""
+
+    wanted: tuple[ModuleType, str] | None = None
+
+
 class Project:
     """The user's file and its siblings. `given` values replace the globals of those names."""
 
@@ -44,7 +50,7 @@ class Project:
     def mentions(self, name: str) -> bool:
         trees = (statement.node for script in self.scripts.values() for statement in script.statements)
         return any(
-            name in (vars(node).get("id"), vars(node).get("attr"), vars(node).get("arg"))
+            name in map(vars(node).get, ("id", "attr", "arg", "value"))
             for tree in trees
             for node in ast.walk(tree)
         )
@@ -176,19 +182,28 @@ class Script:
         return self._results[statement]
 
     def _global(self, name: str) -> Any:
-        try:
-            vars(self.module)[name] = self.value(name)
-        except KeyError:
-            if hasattr(builtins, name):
-                return getattr(builtins, name)
-            raise InputError(
-                f"{self.path.name} uses `{name}` and never sets it; give it with --arg {name}=VALUE"
-            ) from None
+        with self._wanting(name):
+            try:
+                vars(self.module)[name] = self.value(name)
+            except KeyError:
+                if hasattr(builtins, name):
+                    return getattr(builtins, name)
+                raise NeedsValue(
+                    f"{self.path.name} uses `{name}` and never sets it; give it with --arg {name}=VALUE"
+                ) from None
         return vars(self.module)[name]
+
+    @contextmanager
+    def _wanting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NeedsValue as error:
+            error.wanted = self.module, name
+            raise
 
     def _attribute(self, name: str) -> Any:
         if not name.startswith("__"):
-            with suppress(KeyError):
+            with suppress(KeyError), self._wanting(name):
                 return self.value(name)
             if self.path.name == "__init__.py" and (found := _module_in(self.path.parent, name)):
                 return self.project.script(found).module
@@ -222,7 +237,7 @@ def _cannot_give(name: str, statement: Statement, error: BaseException) -> Input
         return error
     if definition and not isinstance(error, NotPlain):
         return InputError(f"cannot load `{name}`: {type(error).__name__}: {error}\n  {statement}")
-    return InputError(
+    return NeedsValue(
         f"the model needs `{name}`, which only running the script would give\n  {statement}\n"
         f"Fix: give it with --arg {name}=VALUE, or call lstmdoctor.examine(model, data) from the script"
     )

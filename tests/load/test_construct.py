@@ -200,12 +200,70 @@ if __name__ == "__main__":
         "try:\n    WIDTH = len(open('ran.txt', 'w').name)\nexcept Exception:\n    WIDTH = 1",
     ],
 )
-def test_a_value_that_needs_the_script_is_named(folder, setting):
+def test_a_value_that_needs_the_script_is_named_unless_the_weights_show_it(folder, setting):
     script = f"{setting}\n" + net("", layers("3, WIDTH", "WIDTH, 4"))
     reference = trained(NET, "Net(3, 7, 1, 4)")
     with pytest.raises(InputError, match=r"(?s)needs `WIDTH`.*m\.py:\d+.*--arg WIDTH=VALUE"):
-        load(folder, script, reference)
-    assert same_outputs(load(folder, script, reference, WIDTH=7)[0], reference)
+        load(folder, script)
+    assert load(folder, script, WIDTH=7)[0].lstm.hidden_size == 7
+    model, notes = load(folder, script, reference)
+    assert same_outputs(model, reference) and "WIDTH=7" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("signature", "width"),
+    [
+        ("", "len(data)"),
+        ("", "data.shape[2]"),
+        ("", "data.hidden + 2"),
+        ("", "settings.WIDTH"),
+        ("vocab", "len(vocab.words)"),
+        ("config", "config['model']['width']"),
+        ("**kwargs", "kwargs['width']"),
+    ],
+)
+def test_sizes_read_from_the_scripts_objects_come_from_the_weights(folder, signature, width):
+    (folder / "settings.py").write_text("WIDTH = len(open('ran.txt', 'w').name)")
+    script = f"import settings\ndata = {WRITES}" + net(signature, layers(f"3, {width}", f"{width}, 4"))
+    reference = trained(NET, "Net(3, 7, 1, 4)")
+    assert same_outputs(load(folder, script, reference)[0], reference)
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "step", "name"),
+    [
+        ("", "self.step = torch.tensor(STEP)", "self.step", "STEP"),
+        ("", "self.step = STEP.last", "self.step", "STEP.last"),
+        ("config", "self.config = config", "self.config['step']", "step"),
+    ],
+)
+def test_a_value_that_the_weights_do_not_show_is_never_guessed(folder, signature, body, step, name):
+    forward = f"self.fc(self.lstm(x)[0][:, {step}])"
+    script = f"STEP = {WRITES}" + net(signature, f"{body}; " + layers("3, 7", "7, 4"), forward)
+    reference = trained(NET, "Net(3, 7, 1, 4)")
+    with pytest.raises(InputError, match=f"--arg {name}=VALUE"):
+        load(folder, script, reference)[0](torch.zeros(2, 6, 3))
+    assert same_outputs(load(folder, script, reference, **{name: 5})[0], reference)
+
+
+def test_a_sequential_is_built_by_its_name(folder):
+    code = """
+class Last(nn.Module):
+    def forward(self, both): return both[0][:, -1]
+model = nn.Sequential(nn.LSTM(3, 5, batch_first=True), Last(), nn.Linear(5, 1)).to("cpu")
+"""
+    reference = trained(code, "model")
+    assert same_outputs(load(folder, code + f"model = {WRITES}", reference, "m.py:model")[0], reference)
+
+
+def test_the_window_is_the_constructors_sequence_length(folder):
+    forward = "self.fc(self.lstm(x)[0][:, self.steps - 1])"
+    (folder / "m.py").write_text(
+        HEADER + net("seq_len", "self.steps = seq_len; " + layers("3, 7", "7, 4"), forward)
+    )
+    reference = trained(NET, "Net(3, 7, 1, 4)")
+    model, _ = construct(Options(model="m.py:Net", window=6), Checkpoint("m.pt", reference.state_dict()))
+    assert same_outputs(model, reference)
 
 
 @pytest.mark.parametrize(
