@@ -14,7 +14,8 @@ from lstmdoctor.load.sequences.padding import SIDES, padding_beyond, span_of
 SPELLINGS = {
     "x": "x input inputid inputseq feature feat sequence seq token tokenid window data datax xdata xseq src "
     "source signal series sample text sentence encoded padded",
-    "y": "y label target datay ydata yseq ytrue tag labelid targetid tgt trg output",
+    "y": "y label target datay ydata yseq ytrue tag labelid targetid tgt trg output clas "
+    "classid sentiment emotion groundtruth",
     "lengths": "length len seqlen seqlength sequencelength xlen xlength inputlength inputlen srclen "
     "srclength textlength textlen",
     "mask": "mask attentionmask xmask inputmask srcmask paddingmask padmask keypaddingmask srckeypaddingmask",
@@ -45,9 +46,12 @@ def input_name(columns: Columns) -> str:
     if name := _named(columns, "x"):
         return name
     others = [name for name in columns if not _role(name) and is_numeric(columns[name])]
-    if numbered := [name for name in others if _position(name) is not None]:
-        return min(numbered, key=lambda name: _position(name) or 0)
     sequences = [name for name in others if len(shape_of(columns[name])) > 1]
+    numbered = sorted(
+        (name for name in columns if _position(name) is not None), key=lambda n: _position(n) or 0
+    )
+    if set(numbered) & set(others):  # labels or file names may come ahead of the sequences
+        return next((name for name in numbered if name in sequences), numbered[0])
     if len(sequences) > 1:
         sequences = [name for name in sequences if len(shape_of(columns[name])) > 2]
     if len(sequences) == 1 or len(columns) == 1:

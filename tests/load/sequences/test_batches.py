@@ -159,3 +159,24 @@ def test_an_empty_loader():
     for read in (read_data, lambda *given: list(stream_data(*given))):
         with pytest.raises(InputError, match="no sequences"):
             read(DataLoader(Sentences(0)), Options())
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x, y, lengths: (y, x),
+        lambda x, y, lengths: (y, x, lengths),
+        lambda x, y, lengths: (["a.txt"] * len(x), x, y),
+        lambda x, y, lengths: {"review": x, "sentiment": y},
+    ],
+)
+def test_the_sequences_need_not_come_first(arrange):
+    loader = DataLoader(Sentences(), 16, collate_fn=lambda batch: arrange(*collate(batch, lengths=True)))
+    data = read_data(loader, Options())
+    assert len(data) == 70
+    check(data)
+
+
+def test_labels_are_not_taken_for_the_input_beside_raw_text():
+    with pytest.raises(InputError, match="the input is text"):
+        read_data((["good film", "bad film"], [1, 0]), Options())
