@@ -115,7 +115,7 @@ class Arguments:
 
     def __init__(self, model: nn.Module, sample: Batch, padded: bool) -> None:
         self.model, self.sample, self.padded = model, sample, padded
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = inspect.signature(_unwrapped(model).forward).parameters.values()
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]
         self.required = any(p.default is p.empty for p in self.parameters)
         self.states = [p.name for p in self.parameters if role_of(p.name) == "state"]
@@ -221,8 +221,16 @@ def _departures(pick: tuple[tuple[int, Any], ...]) -> int:
     return sum(place for place, _ in pick)
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """What DataParallel, torch.compile and the like pass their arguments on to."""
+    inner = dict(model.named_children())
+    wraps = type(model).__module__.startswith("torch.") and inner.keys() in ({"module"}, {"_orig_mod"})
+    return _unwrapped(*inner.values()) if wraps else model
+
+
 def state_maker(model: nn.Module) -> Callable[..., Any] | None:
     """The model's init_hidden(), under whatever name."""
+    model = _unwrapped(model)
     methods = (getattr(model, name) for name in dir(type(model)) if STATE_MAKER.fullmatch(name))
     return next((method for method in methods if callable(method)), None)
 

@@ -193,3 +193,8 @@ def test_a_packing_error_is_kept_for_its_rule(change, cause):
     with pytest.raises(PackingFailed) as failure:
         run(model, PADDED)
     assert failure.value.cause == cause
+
+
+def test_a_wrapper_is_called_as_the_model_inside_it():
+    model = model_with(lambda self, x, lengths: self.steps(x)[torch.arange(len(x)), lengths - 1])
+    torch.testing.assert_close(run(nn.DataParallel(model), PADDED), reference(model, PADDED))
