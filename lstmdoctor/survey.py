@@ -10,6 +10,7 @@ from typing import Any
 from lstmdoctor import pipeline
 from lstmdoctor.errors import InputError, NoRecurrentLayer
 from lstmdoctor.load.discover import Found, find_checkpoints
+from lstmdoctor.load.formats.sniff import SWAPPED
 from lstmdoctor.options import Options
 from lstmdoctor.results import Diagnosis, Unexamined
 from lstmdoctor.rules.engine import validate
@@ -33,6 +34,7 @@ def _examine(found: Found, data: Any | None, options: Options, skip_others: bool
     except InputError as error:
         harmless = isinstance(error, NoRecurrentLayer) and (found.searched or skip_others)
         reason = str(error).removeprefix(f"{source}: ")  # every format already names the file
+        reason = reason.replace(SWAPPED, "give it with --data")
         if reason.startswith(f"{source} "):
             reason = "it" + reason.removeprefix(source)
         return Unexamined(source, reason, passed_over=harmless)
