@@ -107,7 +107,9 @@ def _saturated(run: Run, learned: bool) -> Iterator[Finding]:
             (at for at, layers in samples if layers.get(name, {}).get("pinned", 0) < PINNED), default=0
         )
         step = next((at for at, _ in samples if at > free), free)
-        message = f"{pinned:.0%} of gate values are within 0.01 of 0 or 1 by step {step:,}"
+        message = (
+            f"{pinned:.0%} of gate values are within 0.01 of 0 or 1 (over {PINNED:.0%} since step {step:,})"
+        )
         evidence: dict[str, float | None] = {"share": pinned, "weight_growth": growth}
         fix = "The weights have hardly grown, so look to the inputs: standardise them, and retrain."
         if growth > SWOLLEN.value / 4:

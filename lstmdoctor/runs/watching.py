@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lstmdoctor.api import Report
 from lstmdoctor.errors import InputError
-from lstmdoctor.load.logs.names import role_of
+from lstmdoctor.load.logs.names import is_training_loss
 from lstmdoctor.load.logs.records import WATCH_FILE
 from lstmdoctor.load.logs.writer import Writer
 from lstmdoctor.measure.glimpse import Glimpse
@@ -116,15 +116,21 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def log(self, **values: SupportsFloat | None) -> None:
+    def log(self, **values: SupportsFloat | str | None) -> None:
         """Records numbers, such as `loss=`, `val_loss=`, `val_accuracy=` and `epoch=`, at this step."""
         row: dict[str, Any] = {"step": self.step}
         for name, value in values.items():
-            if value is not None:
-                value = float(value.item() if isinstance(value, Tensor) else value)
-                row[f"logged_{name}" if name in ("step", "watch", "format") else name] = value
-                if not math.isfinite(value) and (role := role_of(name)) and role[0] == "train":
-                    self._loss_broke()
+            if value is None:
+                continue
+            try:
+                cell: Any = value.item() if isinstance(value, Tensor) else value
+                cell = cell if isinstance(cell, str) else float(cell)
+            except (TypeError, ValueError, RuntimeError):  # no reason to end a training run
+                self._tell(f"log {name}", f"{name} is not one number, and is not logged")
+                continue
+            row[f"logged_{name}" if name in ("step", "watch", "format") else name] = cell
+            if isinstance(cell, float) and not math.isfinite(cell) and is_training_loss(name):
+                self._loss_broke()
         self._append(row)
 
     def report(self, **options: Any) -> Report:

@@ -274,3 +274,13 @@ def test_the_report_shows_the_curve_and_a_clipping_norm(tmp_path, loop):
     advice = f"Suggested clipping norm: {report.details['run']['clip_norm']:g}"
     assert advice in str(report) == repr(report) and "• training" in str(report)
     assert advice in report._repr_html_()
+
+
+def test_labels_are_logged_and_other_values_do_not_end_the_run(tmp_path, loop, caplog):
+    model, optimizer, _ = loop
+    with watch(model, optimizer, tmp_path) as watcher:
+        watcher.log(epoch=1, split="train", loss=2, by_class=torch.ones(4))
+        watcher.log(epoch=1, split="val", loss=3, by_class=[1, 2])
+    curves = watcher.report().details["run"]["curves"]
+    assert {name: curve["y"].tolist() for name, curve in curves.items()} == {"train": [2], "validation": [3]}
+    assert caplog.text.count("by_class is not one number") == 1

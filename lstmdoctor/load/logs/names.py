@@ -63,6 +63,10 @@ def role_of(name: str) -> tuple[str, tuple[int, ...]] | None:
     return curve + "_accuracy" * (kind in ACCURACIES), (rank, split == "test", *plainness)
 
 
+def is_training_loss(name: str) -> bool:
+    return (role := role_of(name)) is not None and role[0] == "train"
+
+
 def comparable(train: str, validation: str) -> bool:
     """A validation MAE says nothing about the gap to a training loss of another kind."""
     return kind_of(validation) in (kind_of(train), None, *LOSSES, *PERPLEXITIES)

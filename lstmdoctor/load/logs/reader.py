@@ -12,7 +12,7 @@ from lstmdoctor.errors import InputError
 from lstmdoctor.load.discover import PACKAGE_FOLDERS, natural_key
 from lstmdoctor.load.logs.columns import NoLoss, names_in
 from lstmdoctor.load.logs.formats import JSON_SUFFIXES, TABLE_SUFFIXES, is_events, number, read_rows
-from lstmdoctor.load.logs.names import AXES, METRIC_COLUMNS, role_of, split_of, words_of
+from lstmdoctor.load.logs.names import AXES, METRIC_COLUMNS, is_training_loss, role_of, split_of, words_of
 from lstmdoctor.load.logs.records import WATCH_FILE, WATCH_FORMAT, WATCH_VERSION, Log, Row
 from lstmdoctor.load.logs.timeline import ONLY_THE_LAST, continues, log_of
 
@@ -63,7 +63,7 @@ def _named_after(file: Path, rows: list[Row], several: bool) -> list[Row]:
 
 
 def _last_watched_run(rows: list[Row], source: str, notes: list[str]) -> tuple[list[Row], list[Row]]:
-    """What the user logged and what `watch` measured, with the steps of resumed sessions counted on."""
+    """What the user logged and what `watch` measured, with the steps of resumed blocks counted on."""
     starts = [index for index, row in enumerate(rows) if row.get("format") == WATCH_FORMAT]
     logged: list[Row] = []
     samples: list[Row] = []
@@ -72,26 +72,24 @@ def _last_watched_run(rows: list[Row], source: str, notes: list[str]) -> tuple[l
         header = rows[start]
         if header.get("version") not in range(1, WATCH_VERSION + 1):
             raise InputError(f"{source} is in format version {header.get('version')}; upgrade lstmdoctor")
-        session = [row for row in rows[start + 1 : stop] if isinstance(row.get("step"), int)]
-        if offset and session and not (header.get("resumed") or _carries_on(logged, session)):
+        block = [row for row in rows[start + 1 : stop] if isinstance(row.get("step"), int)]
+        if offset and block and not (header.get("resumed") or _carries_on(logged, block)):
             logged, samples, offset = [], [], 0
             notes[:] = dict.fromkeys([*notes, ONLY_THE_LAST])
-        recovered = session and not any("non_finite" in row.get("watch", ()) for row in session)
+        recovered = block and not any("non_finite" in row.get("watch", ()) for row in block)
         if recovered and samples and samples[-1].get("finite") is False:
             # The run went back to a checkpoint, so what followed the first NaN is no part of it.
             broke = next(row["step"] for row in samples if "non_finite" in row or row.get("finite") is False)
             logged, samples = ([row for row in part if row["step"] < broke - 1] for part in (logged, samples))
-        for row in session:
+        for row in block:
             step = row["step"] + offset
             (samples if "watch" in row else logged).append({**row.get("watch", row), "step": step})
-        offset += session[-1]["step"] if session else 0
+        offset += block[-1]["step"] if block else 0
     return logged, samples
 
 
 def _carries_on(earlier: list[Row], later: list[Row]) -> bool:
-    name = next(
-        (name for row in earlier for name in row if (role := role_of(name)) and role[0] == "train"), ""
-    )
+    name = next(filter(is_training_loss, names_in(earlier)), "")
 
     def logged(key: str) -> list[np.ndarray]:
         return [

@@ -63,6 +63,7 @@ def checkpoints(diagnosis: Diagnosis) -> Figure | None:
     "Sampled while training",
     "Gradient norms are from before clipping; spikes far above the rest call for it. An update "
     "as large as the recurrent weights themselves wipes out what they had learned.",
+    proves=("saturated-gates",),
     order=4,
 )
 def watched(diagnosis: Diagnosis) -> Figure | None:
@@ -101,9 +102,10 @@ def _grid(series: dict[str, dict[str, Any]], unit: str, onset: float | None) -> 
         return None
     figure, panels = canvas.panels(unit, "", rows=len(series), height=1.3 + 1.15 * len(series))
     figure.subplots_adjust(hspace=0.45)
+    for axes in panels[1:]:
+        axes.sharex(panels[0])
     for axes, (title, curve) in zip(panels, series.items(), strict=True):
         canvas.line(axes, curve["x"], curve["y"], color=BLUE)
-        axes.set_xlim(panels[0].get_xlim())
         axes.set_title(title, loc="left")
         axes.tick_params(labelbottom=axes is panels[-1])
         _scale(axes, curve["y"])
