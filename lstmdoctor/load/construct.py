@@ -175,8 +175,9 @@ class Builder:
                 raise InputError(f"the weights do not show {self.name}'s `{name}`; add --arg {name}=VALUE")
             self.start[name] = first
         value = values.setdefault(name, self.start[name])
-        probed = self.probing and name in self.guessed and type(value) is int
-        return Probe(value).named(name) if probed else value
+        if self.probing and name in self.guessed and type(value) is int:
+            return Probe(value).named(name)
+        return value
 
     def _first_value(self, name: str, default: Any) -> Any:
         if name in (known := {**self.from_script, **self.given}):

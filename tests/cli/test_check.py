@@ -162,4 +162,4 @@ def test_a_terminal_gets_colour_unless_told_otherwise(cli, monkeypatch, no_color
 
 def test_data_given_as_a_path_points_to_its_flag(cli, samples):
     result = cli("check", "run/epoch1.pt", samples / "vowels.npz")
-    assert result.status == 2 and "give it with --data" in " ".join(result.out.split())
+    assert result.status == 2 and "give it with --data" in result.err
