@@ -5,6 +5,7 @@ import difflib
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,9 @@ def locate(spec: str, given: Mapping[str, Any]) -> tuple[str, Callable[..., Any]
     if Path(place).suffix in (".py", ".ipynb") or Path(place).is_file():
         project = Project(Path(place).expanduser(), given)
         found: Any = project.main.module
-        if stack := _sequential(project.main, name):
-            return name, stack, project
         classes = [s.node.name for s in project.main.statements if isinstance(s.node, ast.ClassDef)]
+        if maker := _maker(project.main, name, classes):
+            return *maker, project
     elif name and all(part.isidentifier() for part in place.split(".")):
         found = _imported(place)
         classes = [key for key, value in vars(found).items() if isinstance(value, type)]
@@ -47,16 +48,17 @@ def locate(spec: str, given: Mapping[str, Any]) -> tuple[str, Callable[..., Any]
     return name, found, project
 
 
-def _sequential(script: Script, name: str) -> Callable[[], Any] | None:
-    """`model = nn.Sequential(...)` has no class to name, so that call is its constructor."""
-    calls = [
-        compile(ast.Expression(call), statement.filename, "eval")
-        for statement in reversed(script.bindings.get(name, []))
-        for call in ast.walk(statement.node)
-        if isinstance(statement.node, ast.Assign) and isinstance(call, ast.Call)
-        if ast.unparse(call.func).rpartition(".")[2] == "Sequential"
-    ]
-    return (lambda: eval(calls[0], vars(script.module))) if calls else None
+def _maker(script: Script, name: str, classes: list[str]) -> tuple[str, Callable[..., Any]] | None:
+    """What builds `model = Net(...)`. An `nn.Sequential(...)` has no class of its own, so that call does."""
+    for statement in reversed(script.bindings.get(name, [])):
+        for call in ast.walk(statement.node) if isinstance(statement.node, ast.Assign) else ():
+            called = ast.unparse(call.func) if isinstance(call, ast.Call) else ""
+            if called in classes:
+                return called, script.value(called)
+            if isinstance(call, ast.Call) and called.rpartition(".")[2] == "Sequential":
+                code = compile(ast.Expression(call), statement.filename, "eval")
+                return name, partial(lambda code: eval(code, vars(script.module)), code)
+    return None
 
 
 def _imported(name: str) -> Any:

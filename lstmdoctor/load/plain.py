@@ -21,7 +21,7 @@ _PURE = re.compile(
     r"|(math|typing|collections|dataclasses|enum|functools|types|easydict)\.\w+"
     r"|torch\.(device|tensor|Tensor|FloatTensor|LongTensor|zeros|ones|arange|eye)"
     r"|torch\.(cuda|backends\.mps|accelerator)\.(is_available|device_count)"
-    r"|torch\.nn\.modules\.(activation|loss|dropout|pooling)\.\w+"
+    r"|torch\.nn\.modules\.(activation|loss|dropout|pooling)\.\w+|torch\.nn\.modules\.linear\.Identity"
     r"|numpy\.(array|arange|zeros|ones|sqrt|log|prod|float32)"
     r"|(posixpath|ntpath)\.\w+|pathlib[\w.]*\.Path|os\.(getenv|getcwd)|logging\.getLogger|re\.compile"
     r"|argparse\.(ArgumentParser|Namespace|add_argument|add_argument_group|set_defaults)"

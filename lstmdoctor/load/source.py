@@ -19,7 +19,7 @@ import torch
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.plain import ATTEMPT, GUARD, NotPlain, attempt, compile_guarded, is_pure
-from lstmdoctor.load.statements import Statement, by_name, read_statements
+from lstmdoctor.load.statements import Statement, added_folders, by_name, read_statements
 from lstmdoctor.load.user_code import is_users
 
 _PREFIX = "<script>"  # of the modules' names, which thus clash with no real module
@@ -66,6 +66,8 @@ class Project:
     def guard(self, function: Any) -> Any:
         if not self._at_top_level or is_pure(function):
             return function
+        if function is print:
+            return lambda *_, **__: None
         parser = getattr(function, "__self__", None)
         if isinstance(parser, argparse.ArgumentParser) and function.__name__.startswith("parse_"):
             defaults = {action.dest: action.default for action in parser._actions}
@@ -89,6 +91,7 @@ class Project:
         if places and not (is_users(places[0]) and Path(places[0]).exists()):
             return None
         roots = [*self._path.parents[: _PARENTS + 1], Path.cwd(), *(Path(place).parent for place in places)]
+        roots += [self._path.parent / folder for folder in added_folders(self.main.statements)]
         return next(filter(None, (_module_in(root, name) for root in roots)), None)
 
 

@@ -6,7 +6,9 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
 from lstmdoctor.errors import InputError
@@ -30,7 +32,11 @@ class Statement:
 
 def read_statements(path: Path) -> list[Statement]:
     try:
-        trees = _cells(path) if path.suffix == ".ipynb" else {str(path): ast.parse(path.read_bytes(), path)}
+        trees = (
+            _cells(path)
+            if path.suffix == ".ipynb"
+            else {str(path): _parsed(decode_source(path.read_bytes()))}
+        )
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except SyntaxError as error:
@@ -64,6 +70,14 @@ def by_name(statements: list[Statement]) -> dict[str, list[Statement]]:
     return dict(found)
 
 
+def added_folders(statements: list[Statement]) -> Iterator[str]:
+    """The folders that lines such as `sys.path.append("src")` spell out."""
+    for node in (statement.node for statement in statements):
+        if isinstance(node, ast.Expr) and ast.unparse(node).startswith("sys.path."):
+            words = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            yield "/".join(word for word in words if isinstance(word, str))
+
+
 def _cells(path: Path) -> dict[str, ast.Module]:
     trees = {}
     cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
@@ -72,13 +86,17 @@ def _cells(path: Path) -> dict[str, ast.Module]:
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
         if re.match(r"\s*%%(?!time|capture|writefile)", text):
             continue  # a cell in another language
-        for python in (text, _MAGIC.sub(lambda m: f"{m[1]}{m[2] or ''}magic()", text)):
-            try:
-                trees[name] = ast.parse(python)
-                break
-            except SyntaxError:
-                continue  # Jupyter could not have run this cell either
+        with suppress(SyntaxError):  # Jupyter could not have run this cell either
+            trees[name] = _parsed(text)
     return trees
+
+
+def _parsed(text: str) -> ast.Module:
+    """Without magics and shell lines, which a script exported from Colab has too."""
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.parse(_MAGIC.sub(lambda m: f"{m[1]}{m[2] or ''}magic()", text))
 
 
 def _flat(

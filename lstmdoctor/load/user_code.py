@@ -31,6 +31,8 @@ class OnDevice(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda:
             return args[0].to(self.device)
+        if func is torch.Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", False) is True:
+            return args[0].to(self.device, args[1].dtype)  # torch.cuda.FloatTensor and the like
         if func is torch.Tensor.to and len(args) > 1 and type(args[1]) in (str, int, torch.device):
             if args[1] != "cpu":  # spelled out, as for the lengths to pack, it is meant
                 args = (args[0], self.device, *args[2:])

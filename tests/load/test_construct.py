@@ -121,6 +121,11 @@ SHAPES = {
         ),
         "Net(Config())",
     ),
+    "a function that prints": (
+        "def step():\n    print('hello')\n    return 2\nSTEP = step()\n"
+        + net("", layers("3, 5", "5, 2"), "self.lstm(x)[0][:, STEP]"),
+        "Net()",
+    ),
     "a factory": (NET.replace("Net", "Inner") + "def Net(width=4): return Inner(3, width, 1, 2)", "Net(10)"),
 }
 
@@ -256,6 +261,12 @@ model = nn.Sequential(nn.LSTM(3, 5, batch_first=True), Last(), nn.Linear(5, 1)).
     assert same_outputs(load(folder, code + f"model = {WRITES}", reference, "m.py:model")[0], reference)
 
 
+def test_a_script_exported_from_a_notebook(folder):
+    script = "!touch ran.txt\n%matplotlib inline\n" + NET + "model = Net(3, 12, 2, 4).to('cuda')"
+    reference = trained(NET, "Net(3, 12, 2, 4)")
+    assert same_outputs(load(folder, script, reference, "m.py:model")[0], reference)
+
+
 def test_the_window_is_the_constructors_sequence_length(folder):
     forward = "self.fc(self.lstm(x)[0][:, self.steps - 1])"
     (folder / "m.py").write_text(
@@ -275,6 +286,7 @@ def test_the_window_is_the_constructors_sequence_length(folder):
         "from parts.nets import Net as Base",
         "import parts.nets as nets\nBase = nets.Net",
         "from parts import Net as Base",
+        "import sys\nsys.path.insert(0, 'parts')\nfrom nets import Net as Base",
     ],
 )
 def test_siblings_are_not_run_either(folder, line):

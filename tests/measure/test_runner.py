@@ -198,3 +198,8 @@ def test_a_packing_error_is_kept_for_its_rule(change, cause):
 def test_a_wrapper_is_called_as_the_model_inside_it():
     model = model_with(lambda self, x, lengths: self.steps(x)[torch.arange(len(x)), lengths - 1])
     torch.testing.assert_close(run(nn.DataParallel(model), PADDED), reference(model, PADDED))
+
+
+def test_a_cuda_tensor_type_is_redirected():
+    model = model_with(lambda self, x: self.last(x.type(torch.cuda.FloatTensor)))
+    torch.testing.assert_close(run(model, DATA), reference(model, DATA))
