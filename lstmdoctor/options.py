@@ -23,7 +23,7 @@ Task = Literal["class", "binary", "regression", "per-step"]
 Side = Literal["left", "right"]
 Loss = Literal["cross-entropy", "nll", "bce", "bce-logits", "mse", "mae"]
 Activation = Literal["none", "relu", "tanh", "sigmoid", "gelu", "leaky-relu", "elu", "silu"]
-Scale = Literal["standard", "minmax"]
+Scale = Literal["standard", "minmax", "symmetric"]
 FailOn = Literal["warning", "error", "never"]
 Format = Literal["text", "json", "markdown", "github", "junit"]
 
@@ -79,7 +79,7 @@ class Options:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
             if name in ("select", "ignore", "columns"):
                 values[name] = tuple(value.split(",") if isinstance(value, str) else value)
-            elif name in ("scale_from", "vocab") and value is not None:
+            elif name in ("scale_from", "vocab") and value is not None and not hasattr(value, "iloc"):
                 values[name] = Path(value)
             elif name == "device":
                 values[name] = str(value)

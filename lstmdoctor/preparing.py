@@ -95,6 +95,13 @@ def open_subject(model: Model, options: Options) -> Subject:
 def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]:
     """The exam of a subject and, unless `source` is None, its data. The model is handed back as it was."""
     expects = subject.expects
+    if options.window and subject.module is not None and subject.own:
+        # The layers' sizes say which of a table's columns go in, and how far ahead the model looks.
+        weights = subject.checkpoint or Checkpoint(subject.source, dict(subject.module.state_dict()))
+        sizes = draft(weights, subject.layers).expects(weights)
+        expects = replace(
+            expects, features=None if options.columns else sizes.features, outputs=sizes.outputs
+        )
     limit = None if options.all else options.samples or MOST
     data = None if source is None else read_data(source, options, expects, limit)
     with ExitStack() as stack:
@@ -133,7 +140,7 @@ def _rebuilt_exam(subject: Subject, data: Data | None, options: Options, device:
         if exam.unordered:
             exam.model, exam.obstacle = None, "the order of its hand-written gates is not known"
     elif plain := {layer.module for layer in exam.layers if layer.cell.kind == "rnn" and not layer.variant}:
-        variant = subject.checkpoint.variant | dict.fromkeys(plain, "relu")
+        variant: dict[str, Any] = subject.checkpoint.variant | dict.fromkeys(plain, "relu")
         with_relu = exam_of(replace(subject.checkpoint, variant=variant))
         exam = with_relu if guess.fits_better(with_relu, exam) else exam
     return exam

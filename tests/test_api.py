@@ -72,3 +72,19 @@ class TestOnCuda:
         report = lstmdoctor.examine(model, samples / "vowels.npz", device="cuda")
         assert (report.verdict, report.skipped) == ("healthy", [])
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_live_models_sizes_pick_a_tables_columns_and_horizon():
+    import pandas as pd
+
+    class Forecaster(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.fc = torch.nn.LSTM(2, 8, batch_first=True), torch.nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.fc(self.lstm(x)[0][:, -1])
+
+    table = pd.DataFrame(torch.randn(80, 2).numpy(), columns=["a", "b"])
+    assumed = " ".join(lstmdoctor.examine(Forecaster(), table, window=5, target="b").assumptions)
+    assert "the inputs are a, b" in assumed and "predicts b at the next 3 rows" in assumed

@@ -33,7 +33,7 @@ DATA = "Data", {
     "window": (int, "--window", "N", "Table: rows per sequence."),
     "columns": (list[str], "--columns", "A,B", "Table: the input columns, in the model's order."),
     "target": (str, "--target", "A", "Table: the column to predict."),
-    "scale": (Scale, "--scale", None, "Table: scale the values as in training."),
+    "scale": (Scale, "--scale", "KIND", "Table: scale as in training: standard, minmax (0 to 1) or symmetric (-1 to 1)."),
     "scale_from": (Path, "--scale-from", "TRAIN", "Table: take the scaling statistics from this file."),
 }  # fmt: skip
 OVERRIDES = "Overrides for assumptions", {

@@ -53,8 +53,14 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         yield None
         return
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Examining", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total if done < total else total + 1)
+    columns = "{task.description}", BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Preparing the model", total=None)
+
+        def update(done: int, total: int) -> None:
+            stage = f"Sequence {done:,} of {total:,}" if done < total else "Testing the rules"
+            bar.update(task, description=stage, completed=done, total=total + 1)
+
+        yield update

@@ -76,7 +76,7 @@ def _from_columns(columns: Columns, options: Options, expects: Expects) -> Data:
         data = _from_table(lone, options, expects)
     else:
         data = Assembler(options, expects)(columns)
-        if options.window or options.columns or options.target or options.scale or options.scale_from:
+        if options.window or options.columns or options.target or options.scale:
             notes.append("the data is no table, so --window, --columns, --target and --scale are not used")
     data.notes[:0] = notes
     return data

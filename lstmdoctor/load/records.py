@@ -105,7 +105,7 @@ class Data:
         """Some rows; a copy, so that nothing that is done to them in place reaches the user's data."""
 
         def take(array: np.ndarray) -> Tensor:
-            part = np.require(array[rows], requirements="CWE")
+            part = np.require(np.asarray(array[rows]), requirements=["C", "W"])
             return torch.from_numpy(part.copy() if copy and np.may_share_memory(part, array) else part)
 
         lengths = take(self.lengths)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Rescaling:
     """A regression is scored at its best offset and scale, since its targets may be unscaled too."""
 
-    scale: Scale  # the better of the two
+    scale: Scale  # the one that scores best
     scaled: Skill
     as_is: Skill
 
@@ -43,6 +43,7 @@ def try_rescaling(exam: Exam) -> Rescaling:
     skills: dict[Scale, Skill] = {
         "standard": skill_on(values.mean(0), values.std(0)),
         "minmax": skill_on(values.amin(0), values.amax(0) - values.amin(0)),
+        "symmetric": skill_on((values.amax(0) + values.amin(0)) / 2, (values.amax(0) - values.amin(0)) / 2),
     }
     best = max(skills, key=lambda scale: skills[scale].gain)
     return Rescaling(best, skills[best], skill_on(0.0, values.new_ones(())))

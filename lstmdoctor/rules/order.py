@@ -33,9 +33,13 @@ THRESHOLDS = {
 def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
     """For each slot, the log odds that it holds the candidate, up to a constant.
 
-    The three weights come from a logistic fit on the benchmark's calibration models.
+    Each sign follows from the candidate's rows and biases having random signs. Their weights come from a
+    logistic fit on the benchmark's calibration models.
     """
     odds = np.zeros(len(module[0].layer.cell.slices))
+    filled = filled_slots(module)[
+        2
+    ]  # on the candidate by mistake, or on a foreign gate: no evidence either way
     # Without a trained recurrence the forget gate has had no gradient, and would pass for the candidate.
     for weights in (
         each for each in module if each.recurrent.growth > 0.1 and not recurrence_untrained(each)
@@ -43,7 +47,10 @@ def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
         alike, same_sign = weights.row_likeness
         if weights.slice_scores.max() < 3.5 and same_sign.max() < 4:  # no more than chance gives
             continue
-        odds += 1.1 * np.log(alike + 1e-3) - 0.7 * np.arcsinh(same_sign) - 1.4 * weights.slice_scores
+        odds += np.log(alike + 1e-3) - 0.55 * np.arcsinh(same_sign) - 1.3 * weights.slice_scores
+        if weights.biases and not filled:
+            sums = weights.biases[0]
+            odds -= 0.4 * abs(sums.sum(1)) / np.sqrt((sums**2).sum(1) + 1e-30)
     return odds
 
 

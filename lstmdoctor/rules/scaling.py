@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 def _advice(exam: Exam, what: str, code: str) -> str:
     first = "If training scaled the data, scale it the same way here"
     if exam.data.scaling == "raw":
-        first = "If training scaled the data, add --scale standard or --scale minmax, with --scale-from TRAIN"
+        first = (
+            "If training scaled the data, add --scale standard, minmax or symmetric, with --scale-from TRAIN"
+        )
     elif exam.rebuilt:
         first += "; if forward() does, add --model"
     return (
@@ -68,7 +70,8 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     size = min(np.hypot(mean, std)[worst], first.input_size.max())
     hurt, gain = harm.is_hurt(exam), optional(lambda: harm.gain(exam))
     large = size > limits["size"] and first.drive > limits["drive"] / (1 + hurt)
-    faint = first.drive_spread < limits["faint"] and 0 < std.max() < 0.05
+    # A short stretch of a min-max scaled series varies little too, but not around 0.
+    faint = first.drive_spread < limits["faint"] and 0 < std.max() < (0.05 if size < 0.1 else 0.003)
     worth_trying = (faint or size > limits["size"] / 3) and gain is not None and gain < harm.EXCELLENT_GAIN
     cure = optional(lambda: _cure(exam.rescaling)) if worth_trying else None
 

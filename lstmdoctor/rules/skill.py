@@ -94,6 +94,8 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
             f"the forecast trails a repeat of the last value (R² {figure(copy.r_squared)}) yet foresees "
             "changes, so its scale or offset is off"
         )
+    if exam.data.scaling == "fitted" and copy.saved.value < -3:
+        raise Unavailable("the forecast is far off, as it would be under another scaling than training's")
     if harm.gain(exam) < 0 and guessed:
         raise Unavailable("the outputs are on another scale than the targets")
     if harm.predictions_are_flat(exam):

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
 AT_STAKE = 0.01  # an unchecked padded readout that could change more predictions than this bars "healthy"
+_SCALING_DOUBTS = {
+    "fitted": "the scaling was fitted on this file; it or the columns may differ from training's (see "
+    "--scale, --scale-from and --columns)",
+    "raw": "the table's values were used as they are; if training scaled them, add --scale",
+}
 NO_FAULT = "No fault found in what was checked"
 
 
@@ -77,8 +82,7 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if harm.is_outdone(exam, harm.LITTLE_GAIN):
         fit = exam.pooled_input_fit.skill.measures[0]
         return f"a linear fit on the inputs' mean does far better ({fit.metric} {figure(fit.value)})"
-    copy = optional(lambda: exam.persistence)
-    if copy and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore:
+    if copy and trails:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None
     # Pooling over the padding ties with masked pooling in most models, working or not.

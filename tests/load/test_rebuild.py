@@ -68,6 +68,12 @@ def test_the_rebuilt_model_scores_as_the_real_one(name, tmp_path):
     assert report.verdict == "healthy"
 
 
+def test_token_ids_for_a_model_without_an_embedding_are_one_hot(tmp_path):
+    tokens = torch.randint(7, (400, 10))
+    model = fit(Net(7, outputs=7), nn.functional.one_hot(tokens).float(), tokens[:, -2])
+    assert examine(saved(model, tmp_path), (tokens, tokens[:, -2])).score.value > 0.99
+
+
 def test_a_head_that_cannot_be_guessed_is_inconclusive_and_never_blamed(tmp_path):
     model = fit(Net(read=lambda out: -out[:, -1].roll(5, 1)), *classes())
     report = examine(saved(model, tmp_path), data := classes())

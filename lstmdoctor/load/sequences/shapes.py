@@ -63,6 +63,9 @@ def fit_input(x: Column, expects: Expects, notes: list[str]) -> Column:
     # Unless the model is known from end to end, its embedding may be for a side input, such as a station id.
     if expects.vocabulary_size and expects.outputs and kind_of(x) == "f" and shape[-1] != expects.features:
         raise InputError(f"the model takes token ids as (sequences, steps), but x has shape {shape}")
+    if _are_one_hot_ids(x, expects.features):
+        notes.append(f"x holds token ids, which the model takes one-hot in {expects.features} features")
+        return _token_ids(x, expects.features or 0)
     if expects.features:
         x = _with_features(x, expects.features, notes)
     if kind_of(x) == "f":
@@ -110,6 +113,14 @@ def _token_ids(x: Column, vocabulary: int) -> Column:
                 "encode the data with the vocabulary used in training"
             )
     return each(x, lambda array: _as_ids(array.reshape(array.shape[:2])))
+
+
+def _are_one_hot_ids(x: Column, features: int | None) -> bool:
+    """Integers that use most of the model's input width, in rows that are not of that width themselves."""
+    if not features or features < 3 or kind_of(x) not in "iu" or shape_of(x)[1:] in ((features,), ()):
+        return False
+    ids = np.concatenate([np.ravel(row) for row in x[:1000]])
+    return len(shape_of(x)) == 2 and ids.min() >= 0 and features / 2 <= ids.max() < features
 
 
 def _with_features(x: Column, features: int, notes: list[str]) -> Column:

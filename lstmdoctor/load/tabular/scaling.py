@@ -8,7 +8,7 @@ import pandas as pd
 
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Expects, Scaler
-from lstmdoctor.load.tables import read_table
+from lstmdoctor.load.tables import from_frame, read_table
 from lstmdoctor.load.tabular.cells import find_columns, fitted_columns, numbers_in
 from lstmdoctor.options import Options, Scale
 
@@ -36,9 +36,9 @@ def choose_scaling(
     """`measured` lists every column that the checkpoint's scaler may have been fitted on."""
     names = list(dict.fromkeys(inputs + targets))
     own = _stored(frame, expects.target_scaler, [targets])
-    if options.scale_from:
+    if options.scale_from is not None:
         if not options.scale:
-            raise InputError("--scale-from needs --scale standard or --scale minmax")
+            raise InputError("--scale-from needs --scale standard, minmax or symmetric")
         trained = _fitted(_training_values(options.scale_from, names), names, options.scale)
         return Scaling("known", trained, trained | own)
 
@@ -61,8 +61,8 @@ def scaled(frame: pd.DataFrame, names: list[str], statistics: Statistics) -> np.
         return ((numbers_in(frame, names) - offset) / scale).astype(np.float32)
 
 
-def _training_values(path: Path, names: list[str]) -> np.ndarray:
-    frame = read_table(path)
+def _training_values(table: Path | pd.DataFrame, names: list[str]) -> np.ndarray:
+    frame, path = (read_table(table), table) if isinstance(table, Path) else (from_frame(table), "scale_from")
     try:
         found = find_columns(frame, names)
         if (frame := frame.dropna(subset=found)).empty:
@@ -84,6 +84,8 @@ def _fitted(values: np.ndarray, names: list[str], kind: Scale) -> Statistics:
     """As scikit-learn's StandardScaler and MinMaxScaler have them."""
     spread = np.ptp(values, axis=0)
     offset, scale = (values.mean(0), values.std(0)) if kind == "standard" else (values.min(0), spread)
+    if kind == "symmetric":  # feature_range=(-1, 1)
+        offset, scale = offset + scale / 2, scale / 2
     return dict(zip(names, zip(offset, np.where(spread > 0, scale, 1), strict=True), strict=True))
 
 

@@ -158,3 +158,9 @@ def with_cell(column, value):
 def test_what_is_unclear_is_asked_for(read, frame, options, cause):
     with pytest.raises(InputError, match=cause):
         read(frame, **options)
+
+
+def test_symmetric_scaling_from_a_frame():
+    options = Options.of({"window": 5, "scale": "symmetric", "scale_from": SERIES[:20]})
+    scaled = 2 * (CLOSE - CLOSE[:20].min()) / np.ptp(CLOSE[:20]) - 1
+    check(read_data(SERIES, options), [scaled], scaled)
