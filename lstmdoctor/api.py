@@ -2,7 +2,6 @@
 
 import io
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,7 @@ def examine(model: Model, data: Any = None, *, loss: Any = None, **options: Any)
     says how to call the model where that cannot be found out. The command line's flags are keywords too.
     """
     return Report(
-        **vars(diagnose(model, data, replace(Options.of(options), loss=_loss_name(loss), pictures=True)))
+        **vars(diagnose(model, data, Options.of(options | {"loss": _loss_name(loss), "pictures": True})))
     )
 
 
@@ -75,6 +74,7 @@ def save_data(path: str | os.PathLike[str], data: Any, **options: Any) -> None:
 
 
 def _loss_name(loss: Any) -> Any:
-    """None for a loss that is not known."""
+    """None for a loss object that is not known."""
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    return name if name in _LOSSES.values() else _LOSSES.get(name.lower().replace("_", "").replace("-", ""))
+    known = _LOSSES.get(name.lower().replace("_", "").replace("-", ""))
+    return known or (loss if isinstance(loss, str) else None)

@@ -145,7 +145,7 @@ def _compare_score(diagnosis: Diagnosis, earlier: Iterable[KnownScore]) -> None:
         if earlier:
             diagnosis.skipped.append(Skipped(SCORE_DROP, f"this run measured no {earlier[0].metric}"))
         return
-    sign = -1 if score.metric == "cross-entropy" else 1
+    sign = score.sign
     before = min(comparable, key=lambda known: sign * known.value)
     margin = max(LEAST_DROP, STANDARD_ERRORS * math.hypot(before.stderr, score.stderr))
     if sign * (before.value - score.value) > margin:

@@ -65,6 +65,9 @@ class Options:
     sequence: int | None = None  # the row of the data to show in heatmaps
     vocab: Path | None = None
 
+    def runs(self, rule: str) -> bool:
+        return rule not in self.ignore and rule in (self.select or [rule])
+
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """From Python keywords, in which one name may stand for a list of them, and a string for a path."""
@@ -78,7 +81,7 @@ class Options:
             if choices and value not in (None, *choices):
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
             if name in ("select", "ignore", "columns"):
-                values[name] = tuple(value.split(",") if isinstance(value, str) else value)
+                values[name] = tuple(map(str.strip, value.split(",")) if isinstance(value, str) else value)
             elif name in ("scale_from", "vocab") and value is not None and not hasattr(value, "iloc"):
                 values[name] = Path(value)
             elif name == "device":

@@ -36,7 +36,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Score:
-    """Skill against the trivial baseline. For every metric but cross-entropy, higher is better."""
+    """Skill against the trivial baseline."""
 
     metric: Literal["accuracy", "balanced accuracy", "AUC", "R²", "cross-entropy"]
     value: float
@@ -46,6 +46,11 @@ class Score:
     samples: int
     skill: Literal["yes", "no", "unknown"]  # unknown: too few samples to tell
     others: dict[str, float] = field(default_factory=dict)  # such as RMSE
+
+    @property
+    def sign(self) -> int:
+        """1 where higher is better."""
+        return -1 if self.metric == "cross-entropy" else 1
 
 
 @dataclass

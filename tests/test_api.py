@@ -47,7 +47,8 @@ def test_a_bare_layer_can_be_examined():
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"readout": "first"}, {"device": "tpu"}, {"sampels": 3}, {"samples": 0}]
+    "keywords",
+    [{"readout": "first"}, {"device": "tpu"}, {"sampels": 3}, {"samples": 0}, {"loss": "cross-entropi"}],
 )
 def test_a_wrong_keyword_is_named(samples, keywords):
     with pytest.raises(lstmdoctor.InputError, match=next(iter(keywords))):

@@ -55,6 +55,6 @@ def _comparison(before: Score | None, after: Score | None) -> str:
         )
     if before.metric != after.metric:
         return f"Score: {before.metric} {before.value:.3f} before, {after.metric} {after.value:.3f} after"
-    loss = (after.value - before.value) * (1 if after.metric == "cross-entropy" else -1)
+    loss = (before.value - after.value) * after.sign
     worse = ", which is worse" if loss > 2 * before.stderr else ""
     return f"Score: {after.metric} {before.value:.3f} before, {after.value:.3f} after{worse}"

@@ -11,6 +11,7 @@ import typer
 
 from lstmdoctor.cli import flags
 from lstmdoctor.options import Options
+from lstmdoctor.report.text import plain
 
 
 @flags.with_options(flags.MODEL, flags.DATA, flags.OVERRIDES, flags.RULES)
@@ -39,11 +40,11 @@ def gates(
         if export:
             from lstmdoctor.tracing import export_traces
 
-            print(f"Wrote {export_traces(export, checkpoint, data, options)}")
+            print(plain(f"Wrote {export_traces(export, checkpoint, data, options)}"))
         if out:
             from lstmdoctor.report.html import write_report
 
-            print(f"Wrote {write_report(diagnosis, out)}")
+            print(plain(f"Wrote {write_report(diagnosis, out)}"))
     emit([diagnosis], format, fail_on, print_report)
 
 

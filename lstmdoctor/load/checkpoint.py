@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from lstmdoctor.errors import InputError
+from lstmdoctor.load.discover import natural_key
 from lstmdoctor.load.formats import sniff, torch_file
 from lstmdoctor.load.formats.effective import in_torch_terms
 from lstmdoctor.load.formats.facts import add_facts
 from lstmdoctor.load.formats.handwritten import adopt_cells
 from lstmdoctor.load.formats.limits import check_unpacked
-from lstmdoctor.load.formats.state import bare_name, choose, find_weights, natural_key
+from lstmdoctor.load.formats.state import bare_name, choose, find_weights
 from lstmdoctor.load.records import Checkpoint
 
 _EXTRAS = {"keras": ("h5py", "keras"), "hdf5": ("h5py", "keras"), "onnx": ("onnx", "onnx")}  # module, extra
@@ -61,15 +62,6 @@ def interpret(root: Any, path: Path) -> Checkpoint:
     adopt_cells(checkpoint, modules)
     add_facts(checkpoint, root, model, modules)
     return checkpoint
-
-
-def looks_like_checkpoint(path: Path) -> bool:
-    """Whether the file is in a model format. It may still be damaged, or hold no model."""
-    try:
-        with _reading(path):
-            return sniff.format_of(path) != "pickle"
-    except InputError:
-        return False
 
 
 @contextlib.contextmanager

@@ -80,7 +80,6 @@ class Data:
     pad_side: Side = "right"
     pad_value: float = 0.0
     lengths_inferred: bool = False  # read off runs of the pad value, not given by the user
-    pad_vector: np.ndarray | None = None  # the padded step, where its features differ (as after scaling)
     ragged: bool = False  # the source was unpadded sequences: the padding is ours, not the user's
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # further inputs by name, (N, ...)
     feature_names: tuple[str, ...] = ()

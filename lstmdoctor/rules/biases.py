@@ -11,7 +11,7 @@ from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.fills import THRESHOLDS, fills, is_unfilled, quarter_is_filled
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.wording import attribute
+from lstmdoctor.rules.wording import in_code
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -35,7 +35,7 @@ def keep_slot(weights: Weights) -> int:
 def recipe(weights: Weights) -> str:
     size = weights.layer.hidden_size
     return (
-        f"for name, bias in {attribute(weights.layer.module)}.named_parameters():\n"
+        f"for name, bias in {in_code(weights.layer.module)}.named_parameters():\n"
         f'    if name.startswith("bias_ih"): bias.data[{size}:{2 * size}] = 1.0'
     )
 

@@ -46,7 +46,7 @@ def judge(facts: object, groups: Collection[Group], options: Options) -> tuple[l
     for rule in all_rules().values():
         if rule.group not in groups:
             continue
-        if rule.id in options.ignore or (options.select and rule.id not in options.select):
+        if not options.runs(rule.id):
             skipped.append(Skipped(rule.id, "ignored" if rule.id in options.ignore else "not selected"))
             continue
         limits = {name: threshold.value for name, threshold in rule.thresholds.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) ->
     return found
 
 
-def filled_slots(module: list[Weights]) -> list[bool]:
+def filled_slots(module: Sequence[Weights]) -> list[bool]:
     found = [fills(weights, _DEFAULTS) for weights in module if weights.biases is not None]
     return [any(each[slot] for each in found) for slot in range(len(module[0].layer.cell.slices))]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import in_code
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -49,12 +50,6 @@ _MIXING = {  # the cause, the fix, and its code
         "features = {features}  # not h_n.view(batch, -1)",
     ),
 }
-
-
-def in_code(name: str) -> str:
-    """A module's name as its owner's code spells it."""
-    parts = (f"[{part}]" if part.isdigit() else f".{part}" for part in name.split(".") if part)
-    return "self" + "".join(parts)
 
 
 def top_states(module: object) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmdoctor.results import Finding
-from lstmdoctor.rules.forward_batches import PACK, in_code
+from lstmdoctor.rules.forward_batches import PACK
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.wording import in_code
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam

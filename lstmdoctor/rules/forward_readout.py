@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
-from lstmdoctor.rules.forward_batches import in_code, top_states
+from lstmdoctor.rules.forward_batches import top_states
 from lstmdoctor.rules.registry import Limits, Rule
+from lstmdoctor.rules.wording import in_code
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam

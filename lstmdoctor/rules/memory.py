@@ -9,7 +9,7 @@ from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.wording import attribute, number
+from lstmdoctor.rules.wording import in_code, number
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -76,7 +76,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "If the answer lies earlier, start each layer's gates with time scales up to the sequence "
             "length, and retrain:\n"
             f"b = torch.empty({size}).uniform_(1, {context.typical_length}).log()\n"
-            f"bias = {attribute(layer.module)}.bias_ih_{layer.suffix}.data\n"
+            f"bias = {in_code(layer.module)}.bias_ih_{layer.suffix}.data\n"
             f"bias[{size}:{2 * size}] = b"
         )
         + f"; bias[:{size}] = -b" * (layer.cell.kind == "lstm"),

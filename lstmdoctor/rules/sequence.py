@@ -9,7 +9,7 @@ from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.wording import attribute, figure
+from lstmdoctor.rules.wording import figure, in_code
 
 if TYPE_CHECKING:
     from lstmdoctor.load.layers import Layer
@@ -121,7 +121,7 @@ def _padding_fix(effect: PaddingEffect, layer: Layer) -> str:
     return (
         "Pack the sequences and read the final state, then retrain:\n"
         "packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)\n"
-        f"out, {state} = {attribute(layer.module)}(packed)"
+        f"out, {state} = {in_code(layer.module)}(packed)"
     )
 
 
@@ -148,7 +148,7 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if reverse:
             fix = (
                 "Use one direction, then retrain:\n"
-                f"{attribute(reverse.module)} = nn.{reverse.cell.kind.upper()}(..., bidirectional=False)"
+                f"{in_code(reverse.module)} = nn.{reverse.cell.kind.upper()}(..., bidirectional=False)"
             )
         yield Finding(
             "error",

@@ -9,7 +9,7 @@ from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.wording import attribute, number
+from lstmdoctor.rules.wording import in_code, number
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -135,7 +135,7 @@ def _as_initialised(
             "weight_hh never changed: the head reads the last position, where this direction has seen one "
             "step",
             "Read both directions' final states, then retrain:\n"
-            f"_, {state} = {attribute(weights.layer.module)}(x)\n"
+            f"_, {state} = {in_code(weights.layer.module)}(x)\n"
             "last = torch.cat([h_n[-2], h_n[-1]], dim=1)",
         )
     return (
@@ -181,7 +181,7 @@ def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 layer.name,
                 f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal "
                 "ones are all 1",
-                f"For long sequences:\nfor name, weight in {attribute(layer.module)}.named_parameters():\n"
+                f"For long sequences:\nfor name, weight in {in_code(layer.module)}.named_parameters():\n"
                 '    if "weight_hh" in name: nn.init.orthogonal_(weight)',
                 {
                     "spectral_norm": dict(zip(layer.cell.slices, values[:, -1].tolist(), strict=True)),

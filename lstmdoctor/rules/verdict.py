@@ -44,6 +44,7 @@ def conclude(exam: Exam) -> Conclusion:
     summary = against_baseline(score) if score else None
     if faults:
         return Conclusion("sick", f"Sick: {_sickness(faults[0], score, summary)}", findings, skipped, score)
+    doubt = doubt or ("only the selected rules were run" if exam.options.select else None)
     if score and score.skill == "yes" and not doubt:
         return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
     headline = "; ".join(filter(None, [f"Inconclusive. {NO_FAULT}", summary, doubt]))
@@ -67,13 +68,11 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     except Unavailable as reason:
         return f"scoring {reason}" if str(reason).startswith("needs") else str(reason)
     assert score is not None
+    copy = optional(lambda: exam.persistence)
+    trails = copy is not None and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore
+    if (trails or score.skill != "yes") and exam.data.scaling in _SCALING_DOUBTS:
+        return _SCALING_DOUBTS[exam.data.scaling or ""]
     if score.skill != "yes":
-        if exam.data.scaling == "fitted":
-            return (
-                "the scaling was fitted on this file and may differ from training's (add --scale-from TRAIN)"
-            )
-        if exam.data.scaling == "raw":
-            return "the table's values were used as they are; if training scaled them, add --scale"
         if exam.rebuilt:
             return (
                 f"the model was rebuilt from its weights, and that guess may be at fault ({harm.ADD_MODEL})"

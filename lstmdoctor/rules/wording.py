@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
 from lstmdoctor.results import Score
@@ -30,9 +29,9 @@ def against_baseline(score: Score) -> str:
     return f"{value}, against {baseline} for {score.baseline_name}"
 
 
-def attribute(module: str) -> str:
-    """A module's name as code inside the user's class."""
-    return "self." + re.sub(r"\.(\d+)", r"[\1]", module or "lstm")
+def in_code(name: str) -> str:
+    """A module's name as its owner's code spells it."""
+    return "self" + "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split(".") if part)
 
 
 def feature_name(exam: Exam, index: int) -> str:

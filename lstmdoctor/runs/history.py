@@ -119,7 +119,7 @@ def _joined(findings: list[Finding], run: Run, options: Options) -> list[Finding
     watched = [
         replace(finding, symptom=symptom_of(finding.rule))
         for finding in under_other_rules(run, learning)
-        if finding.rule not in options.ignore and finding.rule in (options.select or [finding.rule])
+        if options.runs(finding.rule)
     ]
     seen = {finding.rule for finding in watched}
     return arrange(findings + watched + [finding for finding in of_the_model if finding.rule not in seen])
@@ -149,9 +149,7 @@ def _go_back_to(findings: list[Finding], onset: float | None, stages: list[Stage
         position, score = stages[index].position, stages[index].diagnosis.score
         if held and position is not None:
             return -float(np.interp(position, held.x, held.y)), index
-        return (
-            0 if score is None else -score.value if score.metric == "cross-entropy" else score.value
-        ), index
+        return (0 if score is None else score.sign * score.value), index
 
     sound = [
         index

@@ -58,6 +58,7 @@ def test_what_fails_can_be_chosen(gates):
     assert gates("rate-too-high", "--fail-on", "never").status == 0
     assert gates("misplaced-bias", "--ignore", "misplaced-forget-bias").status == 0
     assert gates("misplaced-bias", "--select", "no-skill,gate-order").status == 0
+    assert "Inconclusive" in gates("misplaced-bias", "--select", "no-skill").out
     assert gates("misplaced-bias", "--select", "no-such-rule").status == 2
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from lstmdoctor.errors import InputError, NoRecurrentLayer
-from lstmdoctor.load.checkpoint import looks_like_checkpoint, read_checkpoint, read_pickled
+from lstmdoctor.load.checkpoint import read_checkpoint, read_pickled
 from tests.load.formats.builders import (
     Net,
     assert_same,
@@ -109,7 +109,6 @@ def test_plain_pickles_torchscript_and_safetensors(path):
         assert_same(read_checkpoint(path).tensors, net.state_dict())
     save_file(net.state_dict(), path)
     assert_same(read_checkpoint(path).tensors, dict(sorted(net.state_dict().items())))
-    assert looks_like_checkpoint(path)
 
 
 def test_a_file_saved_on_a_gpu_and_without_checksums(reread, monkeypatch):
@@ -209,7 +208,6 @@ def test_bad_input_names_its_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_checkpoint(tmp_path / name)
-    assert not looks_like_checkpoint(tmp_path / name)
 
 
 def test_data_folders_and_missing_files(tmp_path):

@@ -139,6 +139,6 @@ def test_a_fresh_model_gets_notes_and_no_complaint_about_training(cli):
     result = cli("check-init", "--model", "tests.trained:Net")
     assert result.status == 0
     assert "no-forget-bias" in result.out
-    assert "time scale of 1." in result.out
+    assert "time scale of 1." in " ".join(result.out.split())
     assert "recurrent-init" in result.out
     assert "note " not in cli("check-init", "--model", "samples.train:Classifier").out

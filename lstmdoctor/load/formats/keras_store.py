@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from lstmdoctor.errors import InputError, NoRecurrentLayer
+from lstmdoctor.load.discover import natural_key
 from lstmdoctor.load.formats.limits import HDF5_SECONDS, MIB, check_parts
 from lstmdoctor.load.formats.sniff import SWAPPED, Format
-from lstmdoctor.load.formats.state import natural_key
 from lstmdoctor.load.formats.torch_file import read_bytes
 
 Store = dict[str, dict[str, np.ndarray]]  # arrays in their layer's own order, by folder and name

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lstmdoctor.errors import NoRecurrentLayer
+from lstmdoctor.errors import NoRecurrentLayer, listed
 from lstmdoctor.load.formats.limits import check_nesting, check_parts
 from lstmdoctor.load.formats.revive import QUANTIZED
 from lstmdoctor.load.formats.unpickle import Record
@@ -172,7 +172,7 @@ def choose(found: list[Weights], path: Path) -> tuple[Weights, list[str]]:
     left = [one.title for one in found if parts.get(one.outline) is not one and one.recurrent]
     notes = []
     if left:
-        others = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if left[3:] else "")
+        others = listed(left, 3)
         notes.append(
             f"the weights under {best.title or 'the top level'} are the model, not those under {others}"
         )
@@ -188,8 +188,3 @@ def choose(found: list[Weights], path: Path) -> tuple[Weights, list[str]]:
 
 def _is_whole(weights: Weights) -> bool:
     return bool(_WHOLE_MODEL.fullmatch(title_of(weights.place[-1:]).lower()))
-
-
-def natural_key(name: str) -> list[Any]:
-    """Sorts fc2 before fc10."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,9})", name))]

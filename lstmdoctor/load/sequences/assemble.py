@@ -67,7 +67,6 @@ class Assembler:
             side,
             padding.value,
             lengths_inferred=inferred,
-            pad_vector=padding.vector,
             ragged=isinstance(x, list) and bool((lengths == widths_of(x)).all()),
             extras={
                 key: padded(column, side, 0)

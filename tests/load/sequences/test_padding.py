@@ -54,7 +54,7 @@ def test_finds_the_pad_id(side, low, value):
 def test_finds_zeros_that_were_standardised():
     x, lengths, _ = pad(floats() + np.arange(3), 0)
     data = read((x - x.mean((0, 1))) / x.std((0, 1)))
-    assert (data.lengths == lengths).all() and data.pad_vector.shape == (3,)
+    assert (data.lengths == lengths).all() and "a constant vector" in " ".join(data.notes)
 
 
 def test_unknown_words_may_share_the_pad_id():
