@@ -94,7 +94,7 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
             f"the forecast trails a repeat of the last value (R² {figure(copy.r_squared)}) yet foresees "
             "changes, so its scale or offset is off"
         )
-    if exam.data.scaling == "fitted" and copy.saved.value < -3:
+    if exam.data.scaling == "fitted" and copy.saved.value < -0.5 and copy.tracking < 0.98:
         raise Unavailable("the forecast is far off, as it would be under another scaling than training's")
     if harm.gain(exam) < 0 and guessed:
         raise Unavailable("the outputs are on another scale than the targets")
