@@ -24,6 +24,8 @@ def against_baseline(score: Score) -> str:
     value, baseline = f"{score.metric} {figure(score.value)}", figure(score.baseline)
     if score.metric != "accuracy" and "accuracy" in score.others:
         value += f" (accuracy {figure(score.others['accuracy'])})"
+    if "RMSE" in score.others:
+        value += f" (RMSE {score.others['RMSE']:.4g})"
     if score.skill == "no":
         return f"{value}, no better than {score.baseline_name} ({baseline})"
     return f"{value}, against {baseline} for {score.baseline_name}"
