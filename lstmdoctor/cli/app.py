@@ -1,6 +1,7 @@
 """The `lstmdoctor` command."""
 
 import os
+import signal
 import sys
 import traceback
 from typing import Annotated
@@ -51,6 +52,8 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def main() -> None:
+    if hasattr(signal, "SIGPIPE"):  # end as `cat` does when a reader leaves, not with the status for findings
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     status = run()
     sys.stdout.flush()
     sys.stderr.flush()
