@@ -8,24 +8,12 @@ from typing import Any
 from rich.console import Console
 
 from lstmdoctor.load import data as load_data
-from lstmdoctor.options import Options
+from lstmdoctor.options import LOSS_NAMES, Options
 from lstmdoctor.pipeline import diagnose
 from lstmdoctor.preparing import Model
 from lstmdoctor.report.as_json import to_dict
 from lstmdoctor.report.terminal import print_report
 from lstmdoctor.results import Diagnosis
-
-_LOSSES = {
-    "crossentropyloss": "cross-entropy",
-    "crossentropy": "cross-entropy",
-    "nllloss": "nll",
-    "bceloss": "bce",
-    "binarycrossentropy": "bce",
-    "bcewithlogitsloss": "bce-logits",
-    "binarycrossentropywithlogits": "bce-logits",
-    "mseloss": "mse",
-    "l1loss": "mae",
-}
 
 
 class Report(Diagnosis):
@@ -74,7 +62,11 @@ def save_data(path: str | os.PathLike[str], data: Any, **options: Any) -> None:
 
 
 def _loss_name(loss: Any) -> Any:
-    """None for a loss object that is not known."""
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    known = _LOSSES.get(name.lower().replace("_", "").replace("-", ""))
-    return known or (loss if isinstance(loss, str) else None)
+    """A function of the user's own goes by the one known loss that it calls, if there is just one."""
+    if isinstance(loss, str):
+        return LOSS_NAMES.get(loss, loss)
+    code = getattr(loss, "__code__", None)
+    for names in ([getattr(loss, "__name__", type(loss).__name__)], code.co_names if code else ()):
+        if len(known := {LOSS_NAMES[name] for name in names if name in LOSS_NAMES}) == 1:
+            return known.pop()
+    return None

@@ -27,6 +27,20 @@ Scale = Literal["standard", "minmax", "symmetric"]
 FailOn = Literal["warning", "error", "never"]
 Format = Literal["text", "json", "markdown", "github", "junit"]
 
+LOSS_NAMES: dict[str, Loss] = {  # of torch's modules and functions
+    "CrossEntropyLoss": "cross-entropy",
+    "cross_entropy": "cross-entropy",
+    "NLLLoss": "nll",
+    "nll_loss": "nll",
+    "BCELoss": "bce",
+    "binary_cross_entropy": "bce",
+    "BCEWithLogitsLoss": "bce-logits",
+    "binary_cross_entropy_with_logits": "bce-logits",
+    "MSELoss": "mse",
+    "mse_loss": "mse",
+    "L1Loss": "mae",
+    "l1_loss": "mae",
+}
 SEED = 0  # every sample and probe is seeded, so that a verdict can be reproduced
 
 

@@ -24,7 +24,15 @@ def test_no_call_changes_the_random_state(samples):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), nn.functional.cross_entropy, "cross-entropy"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(),
+        nn.functional.cross_entropy,
+        "cross-entropy",
+        lambda o, y: nn.functional.cross_entropy(o, y),
+    ],
+)
 def test_the_loss_may_be_an_object_a_function_or_a_name(loss):
     model = fit(Net(head=nn.Sequential(nn.Linear(24, 3), nn.Softmax(1))), *classes(), steps=60)
     assert faults(lstmdoctor.examine(model, classes(), loss=loss)) == ["double-softmax"]

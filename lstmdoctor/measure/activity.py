@@ -1,18 +1,14 @@
-"""How much gates, states and outputs move, and where they sit."""
+"""How much gates and states move, and where they sit."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lstmdoctor.errors import Unavailable
-from lstmdoctor.measure.forecast import correlation
 from lstmdoctor.measure.traces import Recording
 
 if TYPE_CHECKING:
@@ -82,65 +78,3 @@ def _late_motion(hidden: Tensor, real: Tensor) -> float:
     both = real[:, 1:] & real[:, :-1]
     early, late = moves[both & (along <= 0.25)], moves[both & (along > 0.5)]
     return float(late.mean() / early.mean()) if len(early) and len(late) else float("nan")
-
-
-@dataclass(frozen=True)
-class Variation:
-    """How the predictions vary, and the linear layer in which they stop doing so."""
-
-    spread: float  # std of the predictions over that of the targets; for classes, of the probabilities
-    offset: float  # distance between the two means, in the targets' std
-    correlation: float  # of predictions and targets, for a regression
-    last_linear: str | None
-    dead_linear: str | None  # one whose outputs are never positive, and after which nothing varies
-    reach: tuple[float, float] | None  # the lowest and highest output that the head can give from |h| ≤ 1
-
-
-def variation(exam: Exam) -> Variation:
-    problem, answers = exam.problem, exam.answers
-    if len(answers.row) < 8:
-        raise Unavailable("too few samples")
-    _, batch = next(exam.batches(exam.rows[:64]))
-    seen: list[tuple[str, nn.Linear, Tensor, Tensor]] = []
-
-    def keep(name: str, module: nn.Linear, arguments: tuple[Any, ...], output: Tensor) -> None:
-        if arguments:
-            seen.append((name, module, arguments[0].flatten(0, -2).clone(), output.flatten(0, -2).clone()))
-
-    with ExitStack() as hooks:
-        for name, module in exam.runner.model.named_modules():
-            if isinstance(module, nn.Linear):
-                hook = module.register_forward_hook(partial(keep, getattr(module, "lstmdoctor_name", name)))
-                hooks.callback(hook.remove)
-        output = exam.run(batch)
-    flat = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1)
-    constant = float((flat - flat[0]).abs().max()) < 1e-6
-    dead = next(
-        (name for name, _, _, out in seen if constant and float(out.max()) <= 0 < float(out.std(0).max())),
-        None,
-    )
-
-    if problem.kind == "regression":
-        centres = np.bincount(answers.column, answers.predicted) / np.maximum(np.bincount(answers.column), 1)
-        predicted, targets = (
-            answers.predicted - centres[answers.column],
-            answers.target - exam.skill.baseline_answers,
-        )
-        scale = targets.std() + 1e-300
-        offset = np.abs(centres[answers.column] - exam.skill.baseline_answers).mean() / scale
-        measured = float(predicted.std() / scale), float(offset), correlation(predicted, targets)
-    else:
-        chances = (
-            flat if problem.probabilities else flat.softmax(1) if problem.kind == "class" else flat.sigmoid()
-        )
-        shares = np.bincount(answers.target) / len(answers.target)
-        scale = np.sqrt((shares * (1 - shares)).sum() / (2 if problem.kind == "binary" else 1)) + 1e-300
-        measured = float(chances.var(0, correction=0).sum().sqrt()) / float(scale), 0.0, 0.0
-
-    reach = None
-    if seen and float(seen[-1][2].abs().max()) <= 1 and len(seen[-1][3]) == len(flat):
-        last = seen[-1][1]
-        if torch.allclose(seen[-1][3].float().cpu().flatten(), flat.flatten()):
-            span, bias = last.weight.detach().abs().sum(1), 0 if last.bias is None else last.bias.detach()
-            reach = float((bias - span).min()), float((bias + span).max())
-    return Variation(*measured, seen[-1][0] if seen else None, dead, reach)

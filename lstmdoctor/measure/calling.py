@@ -82,6 +82,9 @@ class Call:
             output = output.reshape(1, -1, *self.shape[1:]) if self.shape else output.reshape(1)
         else:
             output = (self.arrange or arrangement(output, rows, False))(output, rows)
+        if not self.arrange and output.ndim == 3 and output.shape[2] == steps != output.shape[1]:
+            per_step_targets = batch.y is not None and batch.y.shape[1:] == (steps,)
+            output = output.transpose(1, 2) if per_step_targets else output  # from (N, classes, T)
         per_step = self.per_step if self.arrange else output.ndim > 2
         if per_step and output.shape[1] == batch.lengths.max() < steps:  # unpacked without total_length
             output = pad_steps(output, steps)

@@ -25,9 +25,9 @@ from lstmdoctor.measure import (
     padding,
     sampling,
 )
-from lstmdoctor.measure.activity import Variation
 from lstmdoctor.measure.answers import Answers, Problem, problem_of
 from lstmdoctor.measure.bare import is_bare
+from lstmdoctor.measure.head import Head, Variation, follow_head, variation
 from lstmdoctor.measure.lazy import fact
 from lstmdoctor.measure.main_pass import MainPass, Progress, main_pass
 from lstmdoctor.measure.memory import LossTrend
@@ -227,7 +227,11 @@ class Exam:
 
     @fact
     def variation(self) -> Variation:
-        return activity.variation(self)
+        return variation(self)
+
+    @fact
+    def head(self) -> Head:
+        return follow_head(self)
 
     @fact
     def memory(self) -> dict[str, memory.Memory]:

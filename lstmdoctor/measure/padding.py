@@ -28,7 +28,7 @@ _MOST_LENGTHS = 100  # each one is a forward pass
 class PaddingEffect:
     route: Route | None  # how padding gets into the answer, as the gradient shows
     layer: str
-    packed: bool
+    stepwise: bool  # the layer is called once for each step
     moved: float  # root mean square change of the outputs without padding, over their spread, beyond noise
     noise: float  # the same, between two identical runs
     front_changed: bool  # the recurrent layer's own input changes too, as at the edge of a convolution
@@ -85,12 +85,11 @@ def effect(exam: Exam) -> PaddingEffect:
         for r in recordings
         if (r.layer.module, r.layer.index) == (recordings[-1].layer.module, recordings[-1].layer.index)
     ]
-    packed = top[0].sweeps[0].packed
     route = _route(top, recordings, data.pad_side == "left", per_step)
     return PaddingEffect(
         route,
         top[0].layer.name,
-        packed,
+        len(top[0].sweeps) > 1,
         max(0.0, moved),
         noise,
         _front_changed(exam, rows),

@@ -1,8 +1,5 @@
 """Where a model's initial state comes from, and evidence on whether it is meant to carry over."""
 
-import inspect
-import linecache
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +12,6 @@ from lstmdoctor.load.records import Data
 from lstmdoctor.measure.capture import recording
 from lstmdoctor.measure.outputs import tensors_in
 
-_RESET = re.compile(r"(reset|clear)(?!_param|_weight)\w*|(init|zero)\w*(hidden|state)\w*")
 _WIDEST_BATCH, _ROWS = 256, 200
 
 
@@ -65,26 +61,6 @@ def is_computed(initial: Any, model: nn.Module) -> bool:
             seen.add(node)
             nodes += [parent for parent, _ in node.next_functions]
     return False
-
-
-def source_of(model: nn.Module) -> str:
-    """The file, or notebook cell, that defines the model."""
-    return "".join(linecache.getlines(inspect.unwrap(type(model).forward).__code__.co_filename))
-
-
-def way_to_reset(model: nn.Module, attribute: str) -> str | None:
-    """How the caller resets the state, where the code shows it."""
-    path, _, name = attribute.rpartition(".")
-    for owner in (model, model.get_submodule(path)):
-        for method in filter(_RESET.fullmatch, dir(type(owner))):
-            code = getattr(getattr(owner, method), "__code__", None)
-            by_itself = method in inspect.unwrap(type(owner).forward).__code__.co_names
-            if code and name in code.co_names and not by_itself:
-                return f"{method}()"
-    assigned = re.search(
-        rf"\b(?!self\b)(\w+)\.{re.escape(name)} *= *(\1\.\w+\(|\(?torch\.zeros)", source_of(model)
-    )
-    return f"assigning {assigned[1]}.{name}" if assigned else None
 
 
 def is_stream(data: Data) -> bool:

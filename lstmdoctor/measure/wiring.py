@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lstmdoctor.errors import InputError, Unavailable, optional
 from lstmdoctor.load.layers import recurrent_modules
 from lstmdoctor.load.records import Batch
-from lstmdoctor.measure import sampling, state
+from lstmdoctor.measure import sampling, script, state
 from lstmdoctor.measure.borrow import Snapshot
 from lstmdoctor.measure.calling import rows_of
 from lstmdoctor.measure.capture import Call, intercept, recording
@@ -25,20 +25,13 @@ from lstmdoctor.measure.operations import Operation, Operations
 from lstmdoctor.measure.outputs import tensors_in
 from lstmdoctor.measure.reach import Reach, reach
 from lstmdoctor.measure.slowness import SlowPath, slow_paths
-from lstmdoctor.options import SEED
+from lstmdoctor.options import LOSS_NAMES, SEED
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
 _FEW, _MOST = 8, 64  # rows
 _RANDOM = r"(\w+_)?dropout\w*|rand\w*|(normal|uniform|bernoulli)_?|multinomial|gumbel_softmax|rrelu"
-_LOSSES = {
-    "cross-entropy": ("CrossEntropyLoss", "F.cross_entropy(", "functional.cross_entropy("),
-    "nll": ("NLLLoss", "nll_loss("),
-    "bce-logits": ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits("),
-    "bce": ("BCELoss", "binary_cross_entropy("),
-    "mse": ("MSELoss", "mse_loss("),
-}
 
 
 @dataclass(frozen=True)
@@ -209,7 +202,7 @@ class Wiring:
         if not differ(fresh, after) and state.same(*starts):
             return None
         attribute = state.attribute_fed(self.model, lambda: outputs(partial(runner, keep_state=True), batch))
-        reset_by = state.way_to_reset(self.model, attribute) if attribute else None
+        reset_by = script.way_to_reset(self.model, attribute) if attribute else None
         return Carried(
             calls[0].name if calls else "",
             attribute,
@@ -250,9 +243,9 @@ class Wiring:
     @fact
     def loss(self) -> str | None:
         """As given, or the only one that the model holds or that its `--model` file names."""
-        text = " ".join(type(module).__name__ for module in self.model.modules())
-        text += state.source_of(self.model) if self.exam.options.model else ""
-        named = [loss for loss, words in _LOSSES.items() if any(word in text for word in words)]
+        names = {type(module).__name__ for module in self.model.modules()}
+        names |= script.names_used(script.script_of(self.model)) if self.exam.options.model else set()
+        named = list({LOSS_NAMES[name] for name in names & LOSS_NAMES.keys()})
         return self.exam.options.loss or (named[0] if len(named) == 1 else None)
 
     @fact

@@ -82,6 +82,11 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
             else:
                 continue
             fix = f"Fill only the {cell.keep_gate} slice, then retrain:\n{recipe(weights)}"
+            if list(filled) == [cell.slices[0]] and not exam.fresh:
+                swapped = "figo" if cell.kind == "lstm" else "zrn"
+                fix = (
+                    f"If the weights were ported, try `lstmdoctor fix --from {swapped}`. Otherwise f{fix[1:]}"
+                )
             yield Finding("warning", weights.layer.name, problem, fix, {"filled": filled}, retrain=True)
 
 

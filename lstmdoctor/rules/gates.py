@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.draws import never_trained
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import number
 
@@ -196,8 +197,26 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 retrain=True,
             )
         return
-    if harm.is_poor(exam) and harm.predictions_are_flat(exam):
+    if exam.own and exam.head.dead_linear:
+        yield _dead_relu(exam.head.dead_linear)
+    elif harm.is_poor(exam) and harm.predictions_are_flat(exam) and not all(map(never_trained, exam.weights)):
         yield _in_the_head(exam)
+
+
+def _dead_relu(linear: str) -> Finding:
+    return Finding(
+        "error",
+        linear,
+        "the states vary, but this layer's outputs are never positive, so the ReLU after it gives only zeros",
+        "Remove a ReLU on the output, or use LeakyReLU inside the head, then retrain.",
+        retrain=True,
+        explains=(
+            "untrained-weights",
+            "flat-gates",
+            "unused-layer",
+            "short-memory",
+        ),  # no gradient gets past it
+    )
 
 
 def _in_the_head(exam: Exam) -> Finding:
@@ -210,19 +229,8 @@ def _in_the_head(exam: Exam) -> Finding:
             f"the outputs follow the change since the last input, which forward() may add ({harm.ADD_MODEL})"
         )
     evidence = {"spread": variation.spread}
-    if variation.dead_linear:
-        message = (
-            "the states vary, but this layer's outputs are never positive, so the ReLU after it gives only "
-            "zeros"
-        )
-        fix = "Remove a ReLU on the output, or use LeakyReLU inside the head, then retrain."
-        blocked = (
-            "untrained-weights",
-            "flat-gates",
-            "unused-layer",
-            "short-memory",
-        )  # no gradient gets past it
-        return Finding("error", variation.dead_linear, message, fix, evidence, retrain=True, explains=blocked)
+    if exam.head.dead_linear:
+        return _dead_relu(exam.head.dead_linear)
     message = (
         f"the states vary, but the predictions have only {number(100 * variation.spread)}% of the targets' "
         "spread"
@@ -230,4 +238,4 @@ def _in_the_head(exam: Exam) -> Finding:
     fix = "Check that the inputs carry the target, and that the loss compares equal shapes, then retrain"
     fix = f"Mixed-up rows in forward() teach this too ({harm.ADD_MODEL}). " * bool(exam.rebuilt) + fix
     fix += ":\nloss = criterion(output.view_as(y), y)" if exam.problem.kind == "regression" else "."
-    return Finding("error", variation.last_linear or "model", message, fix, evidence, retrain=True)
+    return Finding("error", exam.head.last_linear or "model", message, fix, evidence, retrain=True)

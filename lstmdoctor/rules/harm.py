@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Score
+from lstmdoctor.rules.draws import never_trained
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -61,7 +62,13 @@ def gain(exam: Exam) -> float:
         raise Unavailable(
             f"{', '.join(exam.rebuilt.plan.unused[:3])} could not be placed in the head ({ADD_MODEL})"
         )
+    if exam.rebuilt and verdict_on(skill) != "yes" and _top_is_unread(exam):
+        raise Unavailable(f"the top layer is untrained, so the head may read a lower one ({ADD_MODEL})")
     return max(each.value for each in skill.gains)
+
+
+def _top_is_unread(exam: Exam) -> bool:
+    return never_trained(exam.weights[-1]) and not never_trained(exam.weights[0])
 
 
 def is_poor(exam: Exam) -> bool:

@@ -11,9 +11,9 @@ from lstmdoctor.cells import FRAMEWORKS, GRU, LSTM, Cell
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.draws import never_trained, recurrence_untrained
 from lstmdoctor.rules.fills import filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
-from lstmdoctor.rules.training_marks import never_trained, recurrence_untrained
 from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
@@ -174,7 +174,9 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     best, as_is = trials.others[0], trials.as_is
     assert best.reading is not None
     order, offset = best.reading
-    agrees = suspected and order in favoured
+    as_framework = next(trial for trial in trials.others if trial.reading == (order, _offset(order)))
+    offset = offset if best.lead_over(as_framework) > limits["lead"] else _offset(order)
+    agrees = (suspected and order in favoured) or _by_forget_bias(every, [own_order, order]) == [order]
     saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
     gained = best.skill.gain - as_is.skill.gain
     large = best.loss < (1 - saving) * as_is.loss or (

@@ -157,7 +157,7 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
         f"the targets run from {number(targets.min())} to {number(targets.max())}, "
         f"but the predictions only from {number(low)} to {number(high)}"
     )
-    evidence = {"share": missed, "reach": variation.reach, "correlation": variation.correlation}
+    evidence = {"share": missed, "reach": exam.head.reach, "correlation": variation.correlation}
     if walls and exam.own and variation.spread > 0.2:
         fix = (
             "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then "
@@ -166,7 +166,7 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
         yield Finding("error", "targets", message, fix, evidence, retrain=True)
         return
 
-    floor, ceiling = variation.reach or (np.nan, np.nan)
+    floor, ceiling = exam.head.reach or (np.nan, np.nan)
     if (targets**2).mean() ** 0.5 < limits["size"] or (
         floor < targets.min() and targets.max() < ceiling and not piled
     ):

@@ -59,6 +59,8 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         raise Unavailable("the sequences came unpadded; give them padded as in training to check this")
     if exam.rebuilt and not exam.guessed.guess.reads_padding:
         return _untold(exam)
+    if optional(lambda: exam.wiring.mixing):
+        raise Unavailable("outputs depend on their batch-mates, which hides any effect of the padding")
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
     explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
@@ -99,7 +101,8 @@ def _untold(exam: Exam) -> None:
         raise Unavailable(f"a checkpoint does not show whether the padding is read ({harm.ADD_MODEL})")
     if rival.lead < -harm.SURE:
         raise Unavailable(
-            f"the head fits the true end best, but only the code can rule it out ({harm.ADD_MODEL})"
+            "the labels favour the true end, but only the code can rule out that the padding is read, "
+            f"which would change {rival.changed:,} of {rival.compared:,} predictions ({harm.ADD_MODEL})"
         )
     raise Unavailable(
         "the head fits the padded position about as well as the true end; if the model does not pack its "
@@ -111,6 +114,11 @@ def _untold(exam: Exam) -> None:
 def _padding_fix(effect: PaddingEffect, layer: Layer) -> str:
     if effect.route == "cut-off":
         return "Pad on the right, or read the last position, then retrain:\nlast = out[:, -1]"
+    if effect.stepwise:
+        return (
+            "Keep each sequence's state from its last real step, then retrain:\n"
+            "h = torch.where((t < lengths)[:, None], new_h, h)"
+        )
     if effect.route == "pooling" or effect.route is None:
         return (
             "Mask the padded steps (set attention scores to -inf there), then retrain:\n"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.draws import GONE, as_drawn, biases_untouched, recurrence_untrained
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import in_code, number
 
@@ -15,45 +16,14 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Matrix, Weights
 
-_ROUNDING = 1.004  # of bfloat16
-_GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
-_SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
-
-
-def _as_drawn(matrix: Matrix, fewest: int) -> bool:
-    uniform = abs(matrix.largest - matrix.growth) < 0.4 * matrix.largest
-    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE or not uniform:
-        return False
-    within_default = 1 - 20 / matrix.entries < matrix.largest * _ROUNDING and matrix.largest <= 1 + 1e-6
-    # At another scale, as after weight decay or Xavier's rule, only a large matrix has an edge sharp enough.
-    return within_default or (matrix.entries >= 3000 and abs(matrix.largest / matrix.growth - 1) < 0.03)
-
-
-def recurrence_untrained(weights: Weights) -> bool:
-    # Only plain RNNs are kept orthogonal on purpose.
-    orthogonal = weights.layer.cell.kind != "rnn" and weights.orthogonality_error < 1e-5
-    return _as_drawn(weights.recurrent, 192) or orthogonal or weights.recurrent.growth < _GONE
-
-
-def never_trained(weights: Weights) -> bool:
-    return _biases_untouched(weights) or (recurrence_untrained(weights) and _as_drawn(weights.input, 32))
-
-
-def _biases_untouched(weights: Weights) -> bool:
-    """Constant biases beside weights with no structure: untrained, whatever drew the weights."""
-    if weights.biases is None or weights.layer.hidden_size < 8 or weights.recurrent.growth < _GONE:
-        return False
-    constant = (weights.biases[0] == weights.biases[0][:, :1]).all() and len(weights.layer.cell.gates) > 0
-    return bool(constant and weights.slice_scores.max() < 4 and abs(weights.row_likeness[1]).max() < 4)
-
 
 def _untouched(weights: Weights, limits: Limits) -> list[str]:
-    if _biases_untouched(weights):
+    if biases_untouched(weights):
         return ["weight_ih", "weight_hh"]
-    recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= _GONE
+    recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= GONE
     if not recurrent and weights.slice_scores.max() > limits["correlation"]:
         return []
-    return ["weight_ih"] * _as_drawn(weights.input, 32 if recurrent else 1000) + ["weight_hh"] * recurrent
+    return ["weight_ih"] * as_drawn(weights.input, 32 if recurrent else 1000) + ["weight_hh"] * recurrent
 
 
 @Rule(
@@ -99,9 +69,9 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         parts, matrix = _untouched(weights, limits), weights.recurrent
         if parts:
             complaint = _as_initialised(weights, parts, exam.modules[weights.layer.module], limits)
-        elif matrix.growth < (_GONE if poor is False else limits["decayed"]):
+        elif matrix.growth < (GONE if poor is False else limits["decayed"]):
             complaint = _decayed("weight_hh", matrix)
-        elif weights.input.growth < _GONE**2:  # huge inputs call for tiny weights
+        elif weights.input.growth < GONE**2:  # huge inputs call for tiny weights
             complaint = _decayed("weight_ih", weights.input)
         elif weights.layer.hidden_size > 1 and weights.units_identical:
             complaint = (
@@ -123,6 +93,11 @@ def _as_initialised(
     weights: Weights, parts: list[str], module: list[Weights], limits: Limits
 ) -> tuple[str, str]:
     """The message and the fix."""
+    if len(parts) > 1 and weights.layer.index and not _untouched(module[0], limits):
+        return (
+            "this layer is still as initialised, though the first one is trained: nothing reads it",
+            "If the head reads h_n[0], which is the first layer's state, read h_n[-1] and retrain.",
+        )
     if parts != ["weight_hh"]:
         return (
             f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised",

@@ -43,7 +43,8 @@ def conclude(exam: Exam) -> Conclusion:
 
     summary = against_baseline(score) if score else None
     if faults:
-        return Conclusion("sick", f"Sick: {_sickness(faults[0], score, summary)}", findings, skipped, score)
+        trusted = score if optional(lambda: harm.gain(exam)) is not None else None
+        return Conclusion("sick", f"Sick: {_sickness(faults[0], trusted)}", findings, skipped, score)
     doubt = doubt or ("only the selected rules were run" if exam.options.select else None)
     if score and score.skill == "yes" and not doubt:
         return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
@@ -51,12 +52,12 @@ def conclude(exam: Exam) -> Conclusion:
     return Conclusion("inconclusive", headline, findings, skipped, score)
 
 
-def _sickness(cause: Finding, score: Score | None, summary: str | None) -> str:
+def _sickness(cause: Finding, score: Score | None) -> str:
     if cause.rule == "lagged-copy":
         return "the forecast is no better than repeating the last value"
-    if score is None or summary is None:
+    if score is None:
         return f"{cause.rule} in {cause.where}"
-    return summary if score.skill == "no" else f"{cause.rule}; {summary}"
+    return f"{cause.rule}; " * (score.skill != "no") + against_baseline(score)
 
 
 def _doubt(exam: Exam, score: Score | None) -> str | None:

@@ -149,6 +149,23 @@ def test_a_jammed_gate_is_named_and_not_taken_for_another_order(diagnose, rows, 
     assert (finding.rule, f"its {gate} gate is shut" in finding.message) == ("dead-hidden-state", True)
 
 
+def test_a_dead_output_relu_needs_no_labels():
+    model = fit(Net(head=nn.Sequential(nn.Linear(24, 1), nn.ReLU())), *values(), steps=20)
+    model.fc[0].bias.data.fill_(-50)
+    (finding,) = examine(model, values()[0]).findings
+    assert (finding.rule, finding.where) == ("dead-hidden-state", "fc.0")
+
+
+def test_a_checkpoint_whose_head_reads_the_first_layer_is_not_blamed_for_its_score(tmp_path):
+    class FirstLayer(Net):
+        def forward(self, x):
+            return self.fc(self.lstm(x)[1][0][0])
+
+    report = examine(saved(fit(FirstLayer(num_layers=2), *classes()), tmp_path), classes())
+    assert (faults(report), report.headline) == (["untrained-weights"], "Sick: untrained-weights in lstm.l1")
+    assert "h_n[0]" in report.findings[0].fix
+
+
 def test_rounding_in_bfloat16_is_no_padded_readout(samples):
     model = Classifier()
     model.load_state_dict(torch.load(samples / "healthy.pt"))

@@ -1,0 +1,39 @@
+"""Tells weights that are still as they were drawn from ones that have been trained."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.weights import Matrix, Weights
+
+_ROUNDING = 1.004  # of bfloat16
+GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
+_SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
+
+
+def as_drawn(matrix: Matrix, fewest: int) -> bool:
+    uniform = abs(matrix.largest - matrix.growth) < 0.4 * matrix.largest
+    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE or not uniform:
+        return False
+    within_default = 1 - 20 / matrix.entries < matrix.largest * _ROUNDING and matrix.largest <= 1 + 1e-6
+    # At another scale, as after weight decay or Xavier's rule, only a large matrix has an edge sharp enough.
+    return within_default or (matrix.entries >= 3000 and abs(matrix.largest / matrix.growth - 1) < 0.03)
+
+
+def recurrence_untrained(weights: Weights) -> bool:
+    # Only plain RNNs are kept orthogonal on purpose.
+    orthogonal = weights.layer.cell.kind != "rnn" and weights.orthogonality_error < 1e-5
+    return as_drawn(weights.recurrent, 192) or orthogonal or weights.recurrent.growth < GONE
+
+
+def never_trained(weights: Weights) -> bool:
+    return biases_untouched(weights) or (recurrence_untrained(weights) and as_drawn(weights.input, 32))
+
+
+def biases_untouched(weights: Weights) -> bool:
+    """Constant biases beside weights with no structure: untrained, whatever drew the weights."""
+    if weights.biases is None or weights.layer.hidden_size < 8 or weights.recurrent.growth < GONE:
+        return False
+    constant = (weights.biases[0] == weights.biases[0][:, :1]).all() and len(weights.layer.cell.gates) > 0
+    return bool(constant and weights.slice_scores.max() < 4 and abs(weights.row_likeness[1]).max() < 4)
