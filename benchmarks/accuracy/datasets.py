@@ -1,5 +1,6 @@
-"""The datasets, and which are for calibration. The split was fixed before any diagnosis was run."""
+"""The datasets, and which are for calibration. No rule was changed after a look at the report split."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,12 @@ def motions() -> Examples:
     return [part for recording in recordings for part in np.split(recording, 5)], activities.repeat(5)
 
 
+def thinned(name: str, stride: int) -> Examples:
+    """Every phase of each recording at a lower rate. Held-out rows thus resemble training rows."""
+    recordings, labels = sources.archive_set("aeon", name)
+    return [each[phase::stride] for each in recordings for phase in range(stride)], labels.repeat(stride)
+
+
 def encode(texts: Sequence[Sequence[str]], size: int = 400) -> list[np.ndarray]:
     """0 is kept for padding, and 1 for rare tokens."""
     common = Counter(token for text in texts for token in text).most_common(size)
@@ -56,6 +63,18 @@ def words() -> Examples:
 
 def code() -> Examples:
     return next_character([line[:25] for line in sources.source_lines("sktime", "forecasting")[::4]])
+
+
+def identifiers() -> Examples:
+    names = dict.fromkeys(re.findall(r"\b[a-z_]{5,16}\b", " ".join(sources.source_lines("aeon"))))
+    return next_character([f"^{name}$" for name in names if "_" in name])
+
+
+def brackets() -> Examples:
+    """Whether each character of a line of code stands inside round brackets."""
+    lines = [line[:24] for line in sources.source_lines("aeon") if len(line) >= 24 and "(" in line[:16]][::4]
+    depths = [np.cumsum([(c == "(") - (c == ")") for c in line]) for line in lines]
+    return encode(lines, 60), [(depth > 0).astype(int) for depth in depths]
 
 
 def word_starts(package: str) -> Examples:
@@ -88,6 +107,20 @@ def delayed_value() -> Examples:
     return list(np.stack([values, np.eye(50)[marked]], -1)), values[np.arange(3000), marked]
 
 
+def first_sign() -> Examples:
+    """The class is the quadrant of the first of 45 points."""
+    x = np.random.default_rng(4).normal(size=(3000, 45, 2))
+    x[:, 0] += np.sign(x[:, 0])
+    return list(x), (x[:, 0] > 0) @ np.array([2, 1])
+
+
+def pairs() -> Examples:
+    """How often a token repeats the one before it."""
+    random = np.random.default_rng(5)
+    x = [random.integers(1, 4, length) for length in random.integers(5, 22, 3000)]
+    return x, np.array([(row[1:] == row[:-1]).sum() for row in x], float)
+
+
 def count(seed: int, longest: int, compare: bool) -> Examples:
     """How many more ones there are than twos, or whether there are more."""
     random = np.random.default_rng(seed)
@@ -100,7 +133,7 @@ def forecast(split: str, package: str, name: str, columns: tuple[int, ...], stri
     return Dataset(split, "forecast", partial(sources.series, package, name, columns), stride=stride)
 
 
-CALIBRATION, REPORT = SPLITS = ("calibration", "report")
+CALIBRATION, VALIDATION, REPORT = SPLITS = ("calibration", "validation", "report")
 LONG_MEMORY = {"chrono": True, "rate": 0.01, "steps": 400}
 BLEEDING = "KDD-TSAD_135/135_UCR_Anomaly_InternalBleeding16_TEST.csv"
 AEON_TOPICS = partial(topics, "aeon", ("classification", "clustering", "distances", "transformations"))
@@ -117,15 +150,32 @@ DATASETS = {
     "aeon-topics": Dataset(CALIBRATION, "class", AEON_TOPICS, tokens=True, ragged=True),
     "recall": Dataset(CALIBRATION, "class", recall, tokens=True, settings=LONG_MEMORY),
     "tally": Dataset(CALIBRATION, "regression", partial(count, 2, 25, False), tokens=True, ragged=True),
-    "plaid": Dataset(REPORT, "class", plaid, ragged=True, settings={"rate": 0.01, "steps": 400}),
-    "motions": Dataset(REPORT, "class", motions),
-    "gait": forecast(REPORT, "aeon", "Daphnet_S06R02E0/S06R02E0.csv", (8, 7, 9, 2, 5), stride=1),
-    "ecg": forecast(REPORT, "sktime", "mitdb/mitdb.csv", (0,), stride=2),
-    "code": Dataset(REPORT, "next-token", code, tokens=True, ragged=True),
-    "sktime-spaces": Dataset(REPORT, "tagging", partial(word_starts, "sktime"), tokens=True),
-    "sktime-topics": Dataset(REPORT, "class", SKTIME_TOPICS, tokens=True, ragged=True),
-    "delayed-value": Dataset(REPORT, "regression", delayed_value, settings=LONG_MEMORY),
-    "majority": Dataset(REPORT, "class", partial(count, 3, 33, True), tokens=True, ragged=True),
+    "plaid": Dataset(VALIDATION, "class", plaid, ragged=True, settings={"rate": 0.01, "steps": 400}),
+    "motions": Dataset(VALIDATION, "class", motions),
+    "gait": forecast(VALIDATION, "aeon", "Daphnet_S06R02E0/S06R02E0.csv", (8, 7, 9, 2, 5), stride=1),
+    "ecg": forecast(VALIDATION, "sktime", "mitdb/mitdb.csv", (0,), stride=2),
+    "code": Dataset(VALIDATION, "next-token", code, tokens=True, ragged=True),
+    "sktime-spaces": Dataset(VALIDATION, "tagging", partial(word_starts, "sktime"), tokens=True),
+    "sktime-topics": Dataset(VALIDATION, "class", SKTIME_TOPICS, tokens=True, ragged=True),
+    "delayed-value": Dataset(VALIDATION, "regression", delayed_value, settings=LONG_MEMORY),
+    "majority": Dataset(VALIDATION, "class", partial(count, 3, 33, True), tokens=True, ragged=True),
+    "gunpoint": Dataset(REPORT, "class", partial(thinned, "GunPoint", 6), settings={"rate": 0.01}),
+    "gestures": Dataset(
+        REPORT, "class", partial(thinned, "PickupGestureWiimoteZ", 10), ragged=True, settings={"rate": 0.01}
+    ),
+    "ankle": forecast(REPORT, "aeon", "Daphnet_S06R02E0/S06R02E0.csv", (1, 3, 4, 6), stride=1),
+    "heartbeat": forecast(REPORT, "aeon", "UnitTest/ecg-diff-count-3_TRAIN_NA.csv", (1,), stride=1),
+    "identifiers": Dataset(REPORT, "next-token", identifiers, tokens=True, ragged=True),
+    "brackets": Dataset(REPORT, "tagging", brackets, tokens=True),
+    "other-topics": Dataset(
+        REPORT,
+        "class",
+        partial(topics, "sktime", ("transformations", "datatypes", "libs")),
+        tokens=True,
+        ragged=True,
+    ),
+    "first-sign": Dataset(REPORT, "class", first_sign, settings=LONG_MEMORY),
+    "pairs": Dataset(REPORT, "regression", pairs, tokens=True, ragged=True),
 }
 
 

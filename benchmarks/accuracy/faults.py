@@ -25,7 +25,7 @@ def traits(config: Config) -> set[str]:
         "ragged": dataset.ragged,
         "values": dataset.task in ("forecast", "regression"),
         "shifted": dataset.task == "next-token" or config.every_step,
-        "multivariate": config.dataset in ("vowels", "plaid", "motions", "gait"),
+        "multivariate": config.dataset in ("vowels", "plaid", "motions", "gait", "ankle", "first-sign"),
         "deep": config.layers > 1,
         "wide": config.hidden >= 32,
         "softmax": dataset.task not in ("forecast", "regression") and not config.one_logit,

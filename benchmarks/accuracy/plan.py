@@ -83,7 +83,7 @@ def plain(dataset_name: str, shape: str) -> Config:
         config = config.but(readout="final")
     elif (dataset.task == "forecast" or config.chrono) and config.readout in ("mean", "max", "attention"):
         config = config.but(readout="final")  # pooling blurs the latest step, and makes long memory needless
-    if dataset_name in ("italy", "sktime-topics", "majority") and random.random() < 0.5:
+    if dataset_name in ("italy", "sktime-topics", "majority", "gunpoint") and random.random() < 0.5:
         config = config.but(one_logit=True, output=random.choice(("logits", "sigmoid")))
     elif dataset.task not in ("forecast", "regression") and random.random() < 0.2:
         config = config.but(output="log-softmax")

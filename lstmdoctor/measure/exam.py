@@ -242,6 +242,10 @@ class Exam:
         return Truncation(self)
 
     @fact
+    def rising_cells(self) -> dict[str, tuple[float, int]]:
+        return memory.rising_cells(self)
+
+    @fact
     def loss_trend(self) -> LossTrend:
         return memory.loss_trend(self)
 

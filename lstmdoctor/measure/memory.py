@@ -106,6 +106,17 @@ def _lag_profile(recording: Recording) -> tuple[LagProfile, float]:
     return profile, 1.0 if len(recording.sweeps) > 1 else float(gradient("read", "hidden_gradient").max())
 
 
+def rising_cells(exam: Exam) -> dict[str, tuple[float, int]]:
+    """The layers whose cell is past tanh's range and still growing at the end: its size, and the steps."""
+    rising = {}
+    for name, stats in exam.main.stats.items():
+        if stats.cell_norm is not None and len(stats.cell_norm) >= 8:
+            sizes = stats.cell_norm.flip(0) if name.endswith("_reverse") else stats.cell_norm
+            if sizes[-1] > max(3, 1.4 * sizes[len(sizes) // 2]):
+                rising[name] = float(sizes[-1]), len(sizes)
+    return rising
+
+
 @dataclass(frozen=True)
 class LossTrend:
     """The mean loss on the earliest third of the steps, or the shortest sequences, against the last third."""

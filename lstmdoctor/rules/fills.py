@@ -41,7 +41,7 @@ def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) ->
         if (
             abs(gap).max() < _ROUNDING * spread
         ):  # both vectors were filled with one value, which may have been 0
-            filled = drawn and mean > max(2 * limits["smallest_fill"], 2 * total.std())
+            filled = drawn and mean > max(2 * limits["smallest_fill"], total.std())
             found.append(mean if filled else 0.0)
         else:
             tight = size > max(2.5 * gap.std(), 5 * min(spread, weights.bound) / math.sqrt(len(gap)))
@@ -81,6 +81,9 @@ def _difference_tells(weights: Weights) -> bool:
 
 def _fills_in_sum(totals: list[np.ndarray], limits: Limits) -> list[float]:
     means, stds = np.array([(total.mean(), total.std()) for total in totals]).T
-    large = (means > limits["large_sum"]) & (means > 4 * stds)
-    standing_out = large.all() or (large.any() and abs(means[~large]).max() < means[large].min() / 2.5)
-    return (means * large * standing_out).tolist()
+    if ((means > limits["large_sum"]) & (means > 2 * stds)).all():  # training never lifts the candidate's too
+        return means.tolist()
+    # Training blurs a fill, but a larger one stands out all the same.
+    margin = np.where(means > 2 * limits["large_sum"], 1.6, 2.5)
+    large = (means > limits["large_sum"]) & (means > 1.6 * margin * stds)
+    return (means * (large & (means > margin * abs(means[~large]).max(initial=0)))).tolist()

@@ -61,7 +61,7 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if heavy and extreme:
             accused = harm.gain_below(exam, harm.EXCELLENT_GAIN)
         elif heavy or extreme:
-            accused = harm.gain(exam) < (0.7 if extreme else 0.5)
+            accused = harm.gain(exam) < 0.7
         else:
             accused = activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
         if hurt or accused:

@@ -112,10 +112,12 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     },
 )
 def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    sizes = {weights.layer.name: weights.recurrent.growth for weights in exam.weights}
+    by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, memory in exam.memory.items():
         growth, lag = memory.growth
-        large, steep = sizes[name] > limits["weights"], growth > limits["growth"] ** 2
+        # Training at a high rate swells both matrices alike, and often does no harm.
+        large = by_name[name].recurrent.growth > max(limits["weights"], 2 * by_name[name].input.growth)
+        steep = growth > limits["growth"] ** 2
         if steep or (large and growth > limits["growth"]):
             hurt = harm.is_hurt(exam)
             if growth > limits["growth"] ** 4 or (large and steep):
@@ -147,28 +149,22 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
     depth=40,
     symptom_of=_UPSTREAM,
     thresholds={
-        "size": Threshold(8.0, "The root mean square of c; tanh is flat beyond 3."),
-        "worsening": Threshold(2.0, "The late loss over the early loss."),
+        "size": Threshold(5.0, "The root mean square of c; tanh is flat beyond 3."),
+        "worsening": Threshold(1.25, "The loss on whole sequences over that on their last steps."),
     },
 )
 def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    for name, stats in exam.main.stats.items():
-        if stats.cell_norm is None or len(stats.cell_norm) < 8:
+    for name, (end, steps) in exam.rising_cells.items():
+        if end < limits["size"]:
             continue
-        sizes = stats.cell_norm.flip(0) if name.endswith("_reverse") else stats.cell_norm
-        middle, end = float(sizes[len(sizes) // 2]), float(sizes[-1])
-        if end < limits["size"] or end < 1.4 * middle:
-            continue
-        message = f"|c| keeps rising, to {number(end)} at step {len(sizes):,}"
+        message = f"|c| keeps rising, to {number(end)} at step {steps:,}"
         shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
         if shorter and shorter.lead > 3 and shorter.whole_loss > limits["worsening"] * shorter.loss:
             early, late = shorter.loss, shorter.whole_loss
             message += (
                 f"; the loss is {number(late)}, but {number(early)} on the last {shorter.steps} steps alone"
             )
-        elif (
-            trend and trend.z > 3 and trend.late > limits["worsening"] * trend.early and trend.late_gain < 0.5
-        ):
+        elif trend and trend.z > 3 and trend.late > 2 * trend.early and trend.late_gain < 0.5:
             early, late = trend.early, trend.late
             message += f", and the loss with it, from {number(early)} to {number(late)}"
         else:

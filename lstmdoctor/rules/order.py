@@ -26,7 +26,7 @@ THRESHOLDS = {
     "saving": Threshold(
         0.3, "The share of the loss that another order must save; small leads come by chance."
     ),
-    "lead": Threshold(3.5, "The paired z score that it must reach."),
+    "lead": Threshold(3.0, "The paired z score that it must reach."),
 }
 
 
@@ -40,9 +40,9 @@ def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
     filled = filled_slots(module)[
         2
     ]  # on the candidate by mistake, or on a foreign gate: no evidence either way
-    # Without a trained recurrence the forget gate has had no gradient, and would pass for the candidate.
+    # A forget gate that had no gradient would pass for the candidate, and ruined weights show nothing.
     for weights in (
-        each for each in module if each.recurrent.growth > 0.1 and not recurrence_untrained(each)
+        each for each in module if 0.1 < each.recurrent.growth < 40 and not recurrence_untrained(each)
     ):
         alike, same_sign = weights.row_likeness
         if weights.slice_scores.max() < 3.5 and same_sign.max() < 4:  # no more than chance gives
@@ -165,8 +165,9 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     if any(map(never_trained, exam.weights)):  # behind random weights, any order can win by chance
         return []
     suspected = own_order not in favoured
-    # A gate that its bias jams shut or open does less harm in almost any other slot.
-    if not suspected and any(w.biases and abs(w.biases[0].mean(1)).max() > _JAMMING_BIAS for w in every):
+    # A gate that is jammed shut or open does less harm in almost any other slot.
+    jammed = any(w.biases and abs(w.biases[0].mean(1)).max() > _JAMMING_BIAS for w in every)
+    if not suspected and (jammed or any(each.pinned > 0.85 for each in exam.activity.values())):
         return []
     orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
     readings = [(order, offset) for order in orders for offset in sorted({0.0, _offset(order)})]
@@ -178,6 +179,7 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     offset = offset if best.lead_over(as_framework) > limits["lead"] else _offset(order)
     agrees = (suspected and order in favoured) or _by_forget_bias(every, [own_order, order]) == [order]
     saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
+    lead *= 2 / 3 if best.loss < as_is.loss / 4 else 1  # chance leads are small
     gained = best.skill.gain - as_is.skill.gain
     large = best.loss < (1 - saving) * as_is.loss or (
         gained > saving / 2 and exam.problem.kind != "regression"
@@ -187,8 +189,8 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     if harm.verdict_on(best.skill) != "yes":
         return []
     # Another order can help merely by forgetting sooner, in a model that is run on too long a sequence.
-    shorter = None if agrees else optional(lambda: exam.truncation.best)
-    if shorter and shorter.lead > lead and shorter.gain > best.skill.gain:
+    shorter = optional(lambda: exam.truncation.best) if exam.rising_cells and not agrees else None
+    if shorter and shorter.gain > best.skill.gain - 0.3 * gained:
         return []
 
     tied = list(dict.fromkeys(t.reading[0] for t in trials.others if t.reading and best.lead_over(t) < 2))
