@@ -115,8 +115,10 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
     by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, memory in exam.memory.items():
         growth, lag = memory.growth
-        # Training at a high rate swells both matrices alike, and often does no harm.
-        large = by_name[name].recurrent.growth > max(limits["weights"], 2 * by_name[name].input.growth)
+        # Training at a high rate swells both matrices and aligns their slices, and often does no harm.
+        weights = by_name[name]
+        drawn = weights.recurrent.growth > 2 * weights.input.growth or weights.slice_scores.max() < 3.5
+        large = drawn and weights.recurrent.growth > limits["weights"]
         steep = growth > limits["growth"] ** 2
         if steep or (large and growth > limits["growth"]):
             hurt = harm.is_hurt(exam)
