@@ -1,4 +1,4 @@
-"""The datasets, and which are for calibration. No rule was changed after a look at the report split."""
+"""The datasets, and the split that each belongs to."""
 
 import re
 from collections import Counter

@@ -52,7 +52,9 @@ def persistence(exam: Exam) -> Persistence | None:
         features.append(feature)
     errors = (repeated - answers.target) ** 2
     r_squared = 1 - errors.sum() / ((answers.target - exam.skill.baseline_answers) ** 2).sum()
-    if r_squared <= 0 or (exam.problem.per_step and r_squared > 1 - 1e-9):  # no forecast, or an autoencoder
+    copied = ((answers.predicted - repeated) ** 2).mean() < 0.1 * repeated.var()
+    # No forecast, unless the model itself copies that input; or an autoencoder
+    if (r_squared <= 0 and not copied) or (exam.problem.per_step and r_squared > 1 - 1e-9):
         return None
     beyond = (
         values - np.polyval(np.polyfit(repeated, values, 1), repeated)

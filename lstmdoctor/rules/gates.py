@@ -159,6 +159,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         *_UPSTREAM,
         "unused-layer",
         "saturated-gates",
+        "misplaced-forget-bias",
         "untrained-weights",
         "short-memory",
         "flat-gates",

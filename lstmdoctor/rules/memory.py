@@ -161,7 +161,12 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
             continue
         message = f"|c| keeps rising, to {number(end)} at step {steps:,}"
         shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
-        if shorter and shorter.lead > 3 and shorter.whole_loss > limits["worsening"] * shorter.loss:
+        if (
+            shorter
+            and shorter.lead > 3
+            and shorter.gain > harm.LITTLE_GAIN
+            and shorter.whole_loss > limits["worsening"] * shorter.loss
+        ):
             early, late = shorter.loss, shorter.whole_loss
             message += (
                 f"; the loss is {number(late)}, but {number(early)} on the last {shorter.steps} steps alone"

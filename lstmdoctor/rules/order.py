@@ -124,8 +124,10 @@ def _plausible(module: list[Weights], least_odds: float) -> list[str]:
     orders = [cell.letters, *_foreign(cell)]
     if cell != LSTM:
         return orders
-    # A forget gate that learned little can pass for the candidate, but an output gate never does.
-    odds = candidate_odds(module) + np.array([0, -1, 0, 1])
+    # A forget gate that learned little can pass for the candidate, but an output gate never does. It does so
+    # most easily where max pooling or a ReLU makes every slice lean a little.
+    leaning = min(weights.slice_scores[1] for weights in module) > 2
+    odds = candidate_odds(module) + np.array([0, -3 if leaning else -0.5, 0, 1])
     best = max(odds[order.index("g")] for order in orders)
     return [order for order in orders if odds[order.index("g")] >= best - least_odds]
 

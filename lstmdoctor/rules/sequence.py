@@ -63,7 +63,8 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         raise Unavailable("outputs depend on their batch-mates, which hides any effect of the padding")
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
-    explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
+    chaotic = any(memory.growth[0] > 1000 for memory in exam.memory.values())  # and so magnifies rounding
+    explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed or chaotic)
     if not explained or (
         effect.moved < limits["moved"] and not (effect.route and effect.noise > limits["moved"])
     ):

@@ -96,7 +96,7 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
         )
     if exam.data.scaling == "fitted" and copy.saved.value < -0.5 and copy.tracking < 0.98:
         raise Unavailable("the forecast is far off, as it would be under another scaling than training's")
-    if harm.gain(exam) < 0 and guessed:
+    if harm.gain(exam) < 0 < copy.r_squared and guessed:
         raise Unavailable("the outputs are on another scale than the targets")
     if harm.predictions_are_flat(exam):
         return

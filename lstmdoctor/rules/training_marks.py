@@ -67,7 +67,7 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
     )
     for weights in every:
         parts, matrix = _untouched(weights, limits), weights.recurrent
-        if parts:
+        if parts and not (poor and barely and parts == ["weight_hh"]):
             complaint = _as_initialised(weights, parts, exam.modules[weights.layer.module], limits)
         elif matrix.growth < (GONE if poor is False else limits["decayed"]):
             complaint = _decayed("weight_hh", matrix)

@@ -122,6 +122,11 @@ def test_a_copy_is_found_where_the_targets_have_a_scale_of_their_own(diagnose):
     assert faults(diagnose(fit(Net(1, outputs=1), x, 0.5 * y + 1), (x, 0.5 * y + 1))) == ["lagged-copy"]
 
 
+def test_a_model_that_was_taught_to_copy_is_a_lagged_copy_even_of_noise(diagnose):
+    x, y = windows(torch.randn(600))
+    assert faults(diagnose(fit(Net(1, outputs=1), x, x[:, -1]), (x, y)))[0] == "lagged-copy"
+
+
 def test_a_target_inside_its_own_window(diagnose):
     x, _ = windows(torch.randn(500))
     (finding,) = diagnose(fit(Net(1, outputs=1), x, x[:, -1]), (x, x[:, -1])).findings
