@@ -32,6 +32,11 @@ def keep_slot(weights: Weights) -> int:
     return cell.slices.index(cell.keep_gate or "")
 
 
+def keep_bias(weights: Weights) -> float:
+    assert weights.biases is not None
+    return float(weights.biases[0][keep_slot(weights)].mean())
+
+
 def recipe(weights: Weights) -> str:
     size = weights.layer.hidden_size
     return (
@@ -68,7 +73,9 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 problem = (
                     f"every slice was filled with {max(found):.2g}, not just the {cell.keep_gate} gate's"
                 )
-            elif "candidate" in filled or (filled and cell.keep_gate not in filled):
+            elif "candidate" in filled or (
+                filled and cell.keep_gate not in filled and keep_bias(weights) < max(found)
+            ):
                 wrong = [name for name in filled if name != cell.keep_gate]
                 instead = "as well as" if cell.keep_gate in filled else "instead of"
                 problem = (
@@ -140,7 +147,7 @@ def no_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if not exam.fresh and not optional(lambda: harm.fails_with_any_head(exam) and harm.forgets_early(exam)):
         return
     for module in gated(exam):
-        bias = max(float(w.biases[0][keep_slot(w)].mean()) for w in module if w.biases)
+        bias = max(map(keep_bias, module))
         if bias < limits["bias"]:
             steps = 1 / math.log1p(math.exp(min(-bias, 50)))
             yield Finding(

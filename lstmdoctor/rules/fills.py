@@ -41,7 +41,7 @@ def fills(weights: Weights, limits: Limits, parts: list[slice] | None = None) ->
         if (
             abs(gap).max() < _ROUNDING * spread
         ):  # both vectors were filled with one value, which may have been 0
-            filled = drawn and mean > max(2 * limits["smallest_fill"], total.std())
+            filled = drawn and mean > max(2 * limits["smallest_fill"], total.std() * (1 if mean > 1 else 2))
             found.append(mean if filled else 0.0)
         else:
             tight = size > max(2.5 * gap.std(), 5 * min(spread, weights.bound) / math.sqrt(len(gap)))
