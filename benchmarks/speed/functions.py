@@ -36,14 +36,17 @@ TUNED = [
     Shape(512, 200, 32, 1, 64, "ragged"),
     Shape(256, 200, 32, 2, 64, "bidirectional"),
     Shape(512, 200, 32, 1, 64, "GRU"),
-]
-# Timed only after the schedules' constants were set.
-UNTUNED = [
     Shape(2000, 30, 5, 2, 50),
     Shape(16, 3000, 3, 1, 100),
     Shape(128, 80, 300, 1, 512),
     Shape(300, 120, 20, 2, 96, "ragged bidirectional GRU"),
     Shape(32, 50, 4, 1, 16),
+]
+# Timed only after the schedules' constants were set.
+UNTUNED = [
+    Shape(1000, 100, 10, 2, 100),
+    Shape(4, 5000, 6, 2, 48),
+    Shape(200, 400, 50, 1, 128, "ragged"),
 ]
 
 
