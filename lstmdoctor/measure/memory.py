@@ -112,7 +112,7 @@ def rising_cells(exam: Exam) -> dict[str, tuple[float, int]]:
     for name, stats in exam.main.stats.items():
         if stats.cell_norm is not None and len(stats.cell_norm) >= 8:
             sizes = stats.cell_norm.flip(0) if name.endswith("_reverse") else stats.cell_norm
-            if sizes[-1] > max(3, 1.4 * sizes[len(sizes) // 2]):
+            if float(sizes[-1]) > max(3, 1.4 * float(sizes[len(sizes) // 2])):
                 rising[name] = float(sizes[-1]), len(sizes)
     return rising
 

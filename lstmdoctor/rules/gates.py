@@ -130,7 +130,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 name,
-                f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.1g} between "
+                f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.4f} between "
                 "sequences",
                 "Check the input's scale, raise the learning rate or train for longer, and lower any "
                 "weight decay.",
