@@ -165,7 +165,7 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     if exam.skill.gain > 0.98 and own_order in favoured:
         return []
     # Behind random weights, any order can win by chance.
-    if any(map(never_trained, exam.weights)) or optional(lambda: exam.wiring.unregistered):
+    if any(map(never_trained, exam.weights)) or optional(lambda: bool(exam.wiring.unregistered)):
         return []
     suspected = own_order not in favoured
     # A gate that is jammed shut or open does less harm in almost any other slot.
