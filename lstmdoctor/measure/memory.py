@@ -29,7 +29,7 @@ def probe(exam: Exam) -> Recorder:
     data = exam.data
     values = min(data.steps, PROBE_STEPS) * sum(layer.hidden_size for layer in exam.layers)
     _, batch = next(exam.batches(exam.rows[: int(np.clip(_PROBE_VALUES // values, 4, 64))]))
-    batch = sampling.last_steps(batch, PROBE_STEPS) if data.steps > PROBE_STEPS else batch
+    batch = sampling.last_steps(batch, PROBE_STEPS)
     problem = optional(lambda: exam.problem)
     return exam.record(batch, lambda output: last_answer(output, batch, problem))
 

@@ -85,7 +85,7 @@ def effect(exam: Exam) -> PaddingEffect:
         for r in recordings
         if (r.layer.module, r.layer.index) == (recordings[-1].layer.module, recordings[-1].layer.index)
     ]
-    route = _route(top, recordings, data.pad_side == "left", per_step)
+    route = _route(top, recordings, data.pad_side == "left")
     return PaddingEffect(
         route,
         top[0].layer.name,
@@ -128,7 +128,7 @@ def _front_changed(exam: Exam, rows: np.ndarray) -> bool:
     return fed[0].shape != fed[1].shape or not torch.allclose(fed[0], fed[1], atol=1e-4)
 
 
-def _route(top: list[Recording], every: list[Recording], left: bool, per_step: bool) -> Route | None:
+def _route(top: list[Recording], every: list[Recording], left: bool) -> Route | None:
     real, packed = top[0]["real"], top[0].sweeps[0].packed
     short = ~real.all(1)
     if not short.any():

@@ -56,8 +56,10 @@ def batches(
 def last_steps(batch: Batch, count: int) -> Batch:
     """The batch cut down to `count` positions, which hold the end of each sequence."""
     rows, steps = batch.real.shape
+    if count >= steps:
+        return batch
     ends = (batch.real * torch.arange(1, steps + 1)).amax(1)
-    at = (ends - count).clamp_min(0)[:, None] + torch.arange(min(count, steps))
+    at = (ends - count).clamp_min(0)[:, None] + torch.arange(count)
 
     def cut(values: Tensor) -> Tensor:
         return values[torch.arange(rows)[:, None], at] if values.shape[1:2] == (steps,) else values

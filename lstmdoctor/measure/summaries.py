@@ -90,7 +90,7 @@ def _sequence(exam: Exam, vocabulary: list[str] | None) -> SequenceView:
         place = 0
         row = int(exam.rows[data.lengths[exam.rows[:64]].argmax()]) if row is None else row
         batch = data.batch(np.array([row, row]))
-        batch = sampling.last_steps(batch, most) if data.steps > most else batch
+        batch = sampling.last_steps(batch, most)
         recorder = exam.record(batch)
     traces = {}
     for name, recording in recorder.items():

@@ -45,7 +45,7 @@ class Truncation:
         self.exam, self.problem = exam, optional(lambda: exam.problem)
         count = sampling.affordable(exam.data, exam.layers, 0.05, 16, 256)
         self.rows, batch = next(exam.batches(exam.rows[:count]))
-        self.batch = sampling.last_steps(batch, PROBE_STEPS) if exam.data.steps > PROBE_STEPS else batch
+        self.batch = sampling.last_steps(batch, PROBE_STEPS)
         self.longest = int(self.batch.lengths.max())
         self.shorter = [2**power for power in range((self.longest - 1).bit_length())]
         self.outputs: dict[int, Tensor | None] = {}

@@ -9,7 +9,7 @@ from lstmdoctor.errors import Unavailable
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.draws import never_trained
-from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
 from lstmdoctor.rules.wording import number
 
 if TYPE_CHECKING:
@@ -17,14 +17,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Weights
 
-_UPSTREAM = (
-    "gate-order",
-    "batch-mixing",
-    "unscaled-input",
-    "unscaled-target",
-    "padded-readout",
-    "stale-gradients",
-)
+_UPSTREAM = (*OUTSIDE_CAUSES, "stale-gradients")
 
 
 @Rule(

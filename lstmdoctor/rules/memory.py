@@ -8,20 +8,13 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
 from lstmdoctor.rules.wording import in_code, number
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-_UPSTREAM = (
-    "gate-order",
-    "batch-mixing",
-    "unscaled-input",
-    "unscaled-target",
-    "padded-readout",
-    "saturated-gates",
-)
+_UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
 
 
 @Rule(

@@ -11,6 +11,8 @@ Limits = Mapping[str, float]
 Detector = Callable[[Any, Limits], Iterable[Finding]]
 
 ANY_CAUSE = ("*",)
+# Faults in how a layer is loaded, fed or read, which can explain whatever goes wrong inside it
+OUTSIDE_CAUSES = ("gate-order", "batch-mixing", "unscaled-input", "unscaled-target", "padded-readout")
 
 
 class Threshold(NamedTuple):
