@@ -8,6 +8,17 @@ from benchmarks.accuracy.config import Config
 from benchmarks.accuracy.datasets import DATASETS
 
 Changes = dict[str, Any]
+MULTIVARIATE = (
+    "vowels",
+    "plaid",
+    "motions",
+    "gait",
+    "ankle",
+    "first-sign",
+    "digits",
+    "temperatures",
+    "early-sum",
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ def traits(config: Config) -> set[str]:
         "ragged": dataset.ragged,
         "values": dataset.task in ("forecast", "regression"),
         "shifted": dataset.task == "next-token" or config.every_step,
-        "multivariate": config.dataset in ("vowels", "plaid", "motions", "gait", "ankle", "first-sign"),
+        "multivariate": config.dataset in MULTIVARIATE,
         "deep": config.layers > 1,
         "wide": config.hidden >= 32,
         "softmax": dataset.task not in ("forecast", "regression") and not config.one_logit,
