@@ -8,7 +8,8 @@ from lstmdoctor.errors import optional
 from lstmdoctor.load.records import Checkpoint
 from lstmdoctor.measure.exam import Exam
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.order import THRESHOLDS, candidate_slots
+from lstmdoctor.rules.candidate import candidate_slots
+from lstmdoctor.rules.order import THRESHOLDS
 
 
 def put_in_order(checkpoint: Checkpoint, exam: Exam) -> tuple[Checkpoint, list[str]]:

@@ -88,15 +88,39 @@ class Weights:
         return bool((rows - rows[:, :1]).abs().max() < 1e-4 * rows.abs().max())
 
     @cached_property
+    def slice_cosines(self) -> np.ndarray:
+        """(units, slices, slices): between each unit's rows, with 0 on the diagonal."""
+        by_unit = self._rows.transpose(0, 1)
+        return (by_unit @ by_unit.mT).numpy() * (1 - np.eye(len(self._rows)))
+
+    @cached_property
     def slice_scores(self) -> np.ndarray:
         """For each slice, the largest z score for its units' rows leaning with those of another slice.
 
         Flipping the sign of a unit's c and h flips its candidate row alone and changes nothing else, so the
         candidate cannot lean with the gates, while the gates do lean with each other.
         """
-        by_unit = self._rows.transpose(0, 1)
-        cosines = (by_unit @ by_unit.mT).numpy() * (1 - np.eye(len(self._rows)))
-        return np.abs(cosines.sum(0) / np.sqrt((cosines**2).sum(0) + 1e-30)).max(1)
+        return np.abs(_sign_score(self.slice_cosines, 0)).max(1)
+
+    @cached_property
+    def feedback_scores(self) -> np.ndarray:
+        """For each slice, a z score for a common sign in what units feed themselves and each other.
+
+        Only in the candidate's slice do W[j, j] and W[j, k]·W[k, j] keep their sign when a unit's is flipped.
+        """
+        blocks = self.layer.sliced(self.layer.weight_hh)[:, :_UNITS, :_UNITS].cpu().numpy()
+        if self.layer.weight_hr is not None:
+            return np.zeros(len(blocks))
+        mutual = np.triu(blocks * blocks.transpose(0, 2, 1), 1)
+        return np.hypot(_sign_score(blocks.diagonal(0, 1, 2), 1), _sign_score(mutual, (1, 2)))
+
+    @cached_property
+    def slice_growth(self) -> np.ndarray:
+        """(2, slices): as `Matrix.growth`, for each slice of weight_ih and of weight_hh."""
+        parts = (self.layer.sliced(weight) for weight in (self.layer.weight_ih, self.layer.weight_hh))
+        return (
+            3 * torch.stack([part.square().mean((1, 2)) for part in parts])
+        ).sqrt().cpu().numpy() / self.bound
 
     @cached_property
     def row_likeness(self) -> tuple[np.ndarray, np.ndarray]:
@@ -109,6 +133,11 @@ class Weights:
         cosines.diagonal(dim1=1, dim2=2).zero_()
         squares = cosines.square().sum((1, 2)).numpy()
         return squares * inputs / units**2, cosines.sum((1, 2)).numpy() / np.sqrt(2 * squares + 1e-30)
+
+
+def _sign_score(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """A z score against the values having random signs."""
+    return values.sum(axis) / np.sqrt((values**2).sum(axis) + 1e-30)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,17 @@ def filled_slots(module: Sequence[Weights]) -> list[bool]:
     return [any(each[slot] for each in found) for slot in range(len(module[0].layer.cell.slices))]
 
 
+def chrono_slot(weights: Weights) -> int | None:
+    """The forget gate's slot under chrono initialisation, which gives the input gate its biases negated."""
+    if weights.biases is None or weights.layer.hidden_size < 2 * _FEWEST_UNITS:
+        return None
+    for first, *others in weights.biases:
+        for slot, values in enumerate(others, 1):
+            if abs(values.mean()) > 1 and (first + values).std() < 0.5 * values.std() > 0.1:
+                return slot if abs((first + values).mean()) < 0.2 * abs(values.mean()) else None
+    return None
+
+
 def quarter_is_filled(weights: Weights, limits: Limits) -> bool:
     """Whether the rows n//4:n//2 alone were filled, which is an LSTM's forget slice."""
     rows = len(weights.layer.weight_hh)

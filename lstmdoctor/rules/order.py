@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from lstmdoctor.cells import FRAMEWORKS, GRU, LSTM, Cell
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.draws import never_trained, recurrence_untrained
+from lstmdoctor.rules.candidate import candidate_odds
+from lstmdoctor.rules.draws import never_trained
 from lstmdoctor.rules.fills import filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import figure
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.weights import Weights
 
 _JAMMING_BIAS = 7
+# Log odds, by slot. A forget gate that learned little can pass for the candidate; an output gate seldom does.
+_DOUBTS = np.array([0, 1.7, 0, 0.8])
 THRESHOLDS = {
     "odds": Threshold(2.0, "Log odds against PyTorch's slot for the candidate."),
     "saving": Threshold(
@@ -28,36 +31,6 @@ THRESHOLDS = {
     ),
     "lead": Threshold(3.0, "The paired z score that it must reach."),
 }
-
-
-def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
-    """For each slot, the log odds that it holds the candidate, up to a constant.
-
-    Each sign follows from the candidate's rows and biases having random signs. Their weights come from a
-    logistic fit on the benchmark's calibration models.
-    """
-    odds = np.zeros(len(module[0].layer.cell.slices))
-    filled = filled_slots(module)[
-        2
-    ]  # on the candidate by mistake, or on a foreign gate: no evidence either way
-    # A forget gate that had no gradient would pass for the candidate, and ruined weights show nothing.
-    for weights in (
-        each for each in module if 0.1 < each.recurrent.growth < 40 and not recurrence_untrained(each)
-    ):
-        alike, same_sign = weights.row_likeness
-        if weights.slice_scores.max() < 3.5 and same_sign.max() < 4:  # no more than chance gives
-            continue
-        odds += np.log(alike + 1e-3) - 0.55 * np.arcsinh(same_sign) - 1.3 * weights.slice_scores
-        if weights.biases and not filled:
-            sums = weights.biases[0]
-            odds -= 0.4 * abs(sums.sum(1)) / np.sqrt((sums**2).sum(1) + 1e-30)
-    return odds
-
-
-def candidate_slots(module: Sequence[Weights], least_odds: float) -> set[int]:
-    """The slots that may hold the candidate."""
-    odds = candidate_odds(module)
-    return set(np.flatnonzero(odds >= odds.max() - least_odds).tolist())
 
 
 def _foreign(cell: Cell) -> dict[str, list[str]]:
@@ -81,10 +54,11 @@ def _offset(order: str) -> float:
     "textbook code f i g o. Keras and ONNX swap a GRU's first two. Weights that are copied across "
     "unchanged load without complaint and compute something else.",
     measured="From weights alone: flipping the sign of a unit flips only its candidate row, so the "
-    "candidate slice cannot correlate with the gates, while they do correlate with each other. That, and "
-    "how alike the rows within each slice are, finds the candidate's slot, which leaves ONNX and Caffe "
-    "together and is blind to f i g o and to a GRU. With labels, each order is scored, and another must "
-    "win by a large and significant margin.",
+    "candidate slice cannot correlate with the gates, while they do correlate with each other. Other signs "
+    "of that symmetry count too, as do a slice that SGD has moved alone and chrono initialisation's "
+    "mirrored biases. This finds the candidate's slot, which leaves ONNX and Caffe together and is blind "
+    "to f i g o and to a GRU. With labels, each order is scored, and another must win by a large and "
+    "significant margin.",
     fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which "
     "are converted.",
     fix="`lstmdoctor fix CHECKPOINT --out NEW` reorders the slices. No retraining is needed.",
@@ -124,10 +98,7 @@ def _plausible(module: list[Weights], least_odds: float) -> list[str]:
     orders = [cell.letters, *_foreign(cell)]
     if cell != LSTM:
         return orders
-    # A forget gate that learned little can pass for the candidate, but an output gate never does. It does so
-    # most easily where max pooling or a ReLU makes every slice lean a little.
-    leaning = min(weights.slice_scores[1] for weights in module) > 2
-    odds = candidate_odds(module) + np.array([0, -3 if leaning else -0.5, 0, 1])
+    odds = candidate_odds(module) - _DOUBTS
     best = max(odds[order.index("g")] for order in orders)
     return [order for order in orders if odds[order.index("g")] >= best - least_odds]
 
