@@ -156,7 +156,7 @@ CASES = [
     Case(
         m.EncoderDecoder, "future", call=lambda model, batch: model(batch["x"], batch["y"]), loss=F.mse_loss
     ),
-    Case(m.Regressor, "values", "dead-hidden-state", loss=broadcast, steps=150),
+    Case(m.Regressor, "values", "no-skill", loss=broadcast, steps=150),
 ]
 
 

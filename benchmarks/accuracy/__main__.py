@@ -1,4 +1,4 @@
-"""python -m benchmarks.accuracy train | score | show CASE | advice"""
+"""python -m benchmarks.accuracy train | score | show CASE | advice | runs"""
 
 import argparse
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from benchmarks.accuracy import advice, tables, zoo
+from benchmarks.accuracy import advice, runs, tables, zoo
 from benchmarks.accuracy.datasets import SPLITS
 from benchmarks.accuracy.outcomes import examine, outcomes
 from benchmarks.accuracy.published import published_flags
@@ -18,7 +18,7 @@ from benchmarks.accuracy.sight import CLASS, WAYS
 from lstmdoctor.report.terminal import print_report
 
 
-def over(cases: list[zoo.Case], work: Callable[[zoo.Case], Any], jobs: int) -> list[Any]:
+def over(cases: list[Any], work: Callable[[Any], Any], jobs: int) -> list[Any]:
     if jobs == 1:
         return list(map(work, cases))
     with ProcessPoolExecutor(jobs, get_context("spawn"), partial(torch.set_num_threads, 1)) as pool:
@@ -68,10 +68,17 @@ def follow_advice(args: argparse.Namespace) -> None:
     print(advice.summary(over([case for case in chosen(args) if case.hurts], advice.follow, args.jobs)))
 
 
+def score_runs(args: argparse.Namespace) -> None:
+    """Train runs with faults in the loop, unless the cache has them, and score `history` on their logs."""
+    datasets = [name for name in runs.datasets_in(args.split) if args.only in name]
+    print(runs.summary([outcome for each in over(datasets, runs.outcomes_of, args.jobs) for outcome in each]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy")
     commands = parser.add_subparsers(required=True)
-    for name, command in {"train": train, "score": score, "show": show, "advice": follow_advice}.items():
+    named = {"train": train, "score": score, "show": show, "advice": follow_advice, "runs": score_runs}
+    for name, command in named.items():
         sub = commands.add_parser(name, help=command.__doc__)
         sub.set_defaults(command=command)
         if command is show:
@@ -82,7 +89,7 @@ def main() -> None:
             sub.add_argument("--only", default="", metavar="TEXT", help="the cases whose names contain this")
         if command in (score, show):
             sub.add_argument("--way", choices=WAYS, nargs="+", action="extend")
-        if command in (score, follow_advice):
+        if command in (score, follow_advice, score_runs):
             sub.add_argument("--jobs", type=int, default=1)
         if command is score:
             sub.add_argument("--quick", action="store_true", help="no second sample, no published rules")

@@ -21,16 +21,18 @@ from lstmdoctor.repair import repair
 ROUNDS = 3  # of diagnosing, and following the first finding's fix
 
 # Every entry whose pattern occurs in "rule: fix" is applied, and nothing else is changed.
-# Where the fix says to lower or raise something and gives no factor, the factor is 10.
-STEPS: dict[str, Changes | Callable[[Config], Changes]] = {
-    r"divide (it|the (learning )?rate) by 10|lower the learning rate": lambda c: {"rate": c.rate / 10},
+# Where the fix says to lower or raise something and gives no factor, the factor is 10; longer means 3 times.
+STEPS: dict[str, Changes | Callable[..., Changes]] = {
+    r"lower the learning rate": lambda c: {"rate": c.rate / 10},
+    r"divide (?:it|the (?:learning )?rate) by (\d+)": lambda c, factor: {"rate": c.rate / factor},
+    r"train for longer": lambda c: {"steps": 3 * c.steps},
     r"raise the learning rate": lambda c: {"rate": c.rate * 10},
     r"rate to 0\.001 or more|not far below 0\.001": lambda c: {
         "rate": max(c.rate, 0.01 if c.optimizer == "sgd" else 0.001)
     },
     r"clip_grad_norm|clip the gradient": {"clip": 1.0},
-    r"weight decay a hundredfold": lambda c: {"decay": c.decay / 100},
     r"any weight decay": lambda c: {"decay": c.decay / 10},
+    r"turn off (?:the|any) weight decay": {"decay": 0.0},
     r"orthogonally": {"recurrent_init": "orthogonal"},
     r"time scales up to the sequence length": {"chrono": True},
     r"standardise (each feature|the input|them)|scale the data as in training": {
@@ -46,6 +48,7 @@ STEPS: dict[str, Changes | Callable[[Config], Changes]] = {
     r"labels line up|inputs carry the target|after its window": {"shuffled": 0.0, "off_by_one": False},
     r"predict the change": {"predicts_change": True},
     r"train on sequences as long": lambda c: {"window": c.test_window or c.window},
+    r"as many as in training": {"test_window": None},
     r"the optimizer has its parameters": {"frozen": None},
     r"the batch comes first|leave the sorting to": {"batching": "batch-first"},
     r"swap axes with permute": {"batching": "permuted"},
@@ -76,8 +79,9 @@ class Treatment:
 def following(text: str, config: Config) -> Config:
     changes: Changes = {}
     for pattern, step in STEPS.items():
-        if re.search(pattern, text, re.IGNORECASE | re.DOTALL):
-            changes |= step(config) if callable(step) else step
+        if match := re.search(pattern, text, re.IGNORECASE | re.DOTALL):
+            figures = [int(group) for group in match.groups() if group and group.isdecimal()]
+            changes |= step(config, *figures) if callable(step) else step
     return config.but(**changes)
 
 

@@ -95,7 +95,7 @@ FAULTS = {
     "gru-quarters": Fault("construction", "gru -chrono", {"1": filled(1, 1), "3": filled(1, 3, "bias_ih")}),
     "bias-first-layer": Fault(
         "construction",
-        "lstm deep -chrono",
+        "lstm deep -chained -chrono",
         {"1": filled(1, 1, "rnn.bias.*l0"), "3": filled(1, 3, "rnn.bias_hh_l0")},
     ),
     "bias-one-direction": Fault(

@@ -27,6 +27,7 @@ HARD: dict[str, tuple[str, Changes]] = {
     "forget-bias": ("lstm -chrono", filled(1, 1)),
     "keras-init": ("lstm -chrono", {**filled(1, 1, "bias_ih", zero=True), "recurrent_init": "orthogonal"}),
     "forget-3": ("lstm -chrono", filled(1, 3, "bias_hh")),
+    "one-module-filled": ("chained -chrono", filled(1, 1, "rnn.bias.*l0")),
     "decayed": ("-sgd", {"optimizer": "adam", "decay": 1e-3}),
     "decayed-adamw": ("-sgd", {"optimizer": "adamw", "decay": 0.3}),
     "relu": ("lstm wide", {"head": "relu"}),

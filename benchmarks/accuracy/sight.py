@@ -32,7 +32,7 @@ SIGHTS = {
     "high-rate-sgd": Sight(("saturated-gates", "dead-hidden-state", "non-finite-weights"), FROM_DATA),
     "low-rate": Sight(("flat-gates", "untrained-weights"), FROM_DATA),
     "heavy-decay": Sight(("untrained-weights", "flat-gates"), FROM_DATA),
-    "large-init": Sight(("exploding-gradient", "saturated-gates"), FROM_DATA),
+    "large-init": Sight(("exploding-gradient", "saturated-gates", "recurrent-init"), FROM_DATA),
     "wide-input": Sight(("dead-hidden-state", "saturated-gates", "unscaled-input"), FROM_DATA),
     "unscaled-input": Sight(("unscaled-input",), FROM_DATA),
     "unscaled-feature": Sight(("unscaled-input",), FROM_DATA),

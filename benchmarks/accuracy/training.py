@@ -68,20 +68,37 @@ def initialise(network: Network, steps: int) -> None:
             (value if config.fill_slot is None else value.chunk(4)[config.fill_slot]).fill_(config.fill)
 
 
-def fit(network: Network, train: Part) -> None:
+def optimizer_for(network: Network, train: Part) -> torch.optim.Optimizer:
+    """Initialises the network too."""
     config = network.config
     initialise(network, train.x.shape[1])
     parameters = [value for value in network.parameters() if value.requires_grad]
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[config.optimizer]
     momentum = {"momentum": 0.9} if config.optimizer == "sgd" else {}
-    optimizer = kind(parameters, lr=config.rate, weight_decay=config.decay, fused=True, **momentum)
-    x, lengths, y = map(torch.from_numpy, (train.x, train.lengths, train.y))
-    for rows in torch.randint(len(x), (config.steps, BATCH)):
+    return kind(parameters, lr=config.rate, weight_decay=config.decay, fused=True, **momentum)
+
+
+def loss_on(network: Network, part: Part, rows: Tensor) -> Tensor:
+    x, lengths, y = (torch.from_numpy(values)[rows] for values in (part.x, part.lengths, part.y))
+    return loss(loss_name(network.config, part.classes), answer(network, x, lengths), y)
+
+
+def step(
+    network: Network, optimizer: torch.optim.Optimizer, train: Part, rows: Tensor, zero: bool = True
+) -> float:
+    if zero:
         optimizer.zero_grad()
-        loss(loss_name(config, train.classes), answer(network, x[rows], lengths[rows]), y[rows]).backward()
-        if config.clip:
-            nn.utils.clip_grad_norm_(parameters, config.clip)
-        optimizer.step()
+    (value := loss_on(network, train, rows)).backward()
+    if network.config.clip:
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], network.config.clip)
+    optimizer.step()
+    return value.item()
+
+
+def fit(network: Network, train: Part) -> None:
+    optimizer = optimizer_for(network, train)
+    for rows in torch.randint(len(train.x), (network.config.steps, BATCH)):
+        step(network, optimizer, train, rows)
 
 
 def answer(network: Network, x: Tensor, lengths: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from lstmdoctor.measure import (
     memory,
     orders,
     padding,
+    reservoir,
     sampling,
 )
 from lstmdoctor.measure.answers import Answers, Problem, problem_of
@@ -206,6 +207,10 @@ class Exam:
     @fact
     def state_fit(self) -> linear_fits.Fit:
         return linear_fits.from_final_states(self)
+
+    @fact
+    def untrained_fit(self) -> linear_fits.Fit:
+        return reservoir.untrained_fit(self)
 
     @fact
     def rescaling(self) -> Rescaling:

@@ -10,7 +10,7 @@ import torch
 
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.load.records import Data
-from lstmdoctor.measure.answers import last_real
+from lstmdoctor.measure.answers import Answers, Problem, last_real
 from lstmdoctor.measure.skill import Estimate, saved
 
 if TYPE_CHECKING:
@@ -29,24 +29,21 @@ class Persistence:
     # Correlation of forecast and target once the last value is taken out of both. No error of scale or offset
     # changes it, so it holds for a guessed head too.
     foresight: float
+    exact: bool  # see `copied_feature`
 
 
 def persistence(exam: Exam) -> Persistence | None:
     if exam.problem.kind != "regression" or exam.data.x.dtype.kind != "f" or not exam.skill.measures:
         return None
     data, answers = exam.data, exam.answers
-    if exam.problem.per_step and data.y is not None and data.y.shape[1] == data.steps:
-        steps = answers.step
-    else:
-        steps = data.lengths[answers.row] - 1 if data.pad_side == "right" else np.full(len(answers.row), -1)
-
-    repeated, features = np.empty(len(steps)), []
+    steps = _last_steps(data, answers, exam.problem)
+    repeated, features, exact = np.empty(len(steps)), [], copied_feature(data, answers, exam.problem)
     for column in np.unique(answers.column):
         at = np.flatnonzero(answers.column == column)
-        few = at[:: -(-len(at) // 1000)]
-        last = data.x[answers.row[few], steps[few]].reshape(len(few), -1)
-        nearest = int(((last - answers.target[few, None]) ** 2).sum(0).argmin())
+        nearest = _nearest(data, answers.row[at], steps[at], answers.target[at])[0]
         feature, line = _continued(data, column) or (nearest, np.array([1.0, 0.0]))
+        if exact is not None and column == answers.column[0]:
+            feature, line = exact, np.array([1.0, 0.0])
         place = np.unravel_index(feature, data.x.shape[2:]) if data.x.ndim > 2 else ()
         repeated[at] = np.polyval(line, data.x[(answers.row[at], steps[at], *place)])
         features.append(feature)
@@ -67,7 +64,32 @@ def persistence(exam: Exam) -> Persistence | None:
         saved(answers, answers.loss, errors),
         correlation(answers.predicted, repeated),
         correlation(*beyond),
+        exact is not None,
     )
+
+
+def copied_feature(data: Data, answers: Answers, problem: Problem) -> int | None:
+    """The feature whose last value the answers repeat, far more closely than they meet their targets."""
+    if problem.kind != "regression" or data.x.dtype.kind != "f":
+        return None
+    first = answers.where(answers.column == answers.column[0])
+    feature, error = _nearest(data, first.row, _last_steps(data, first, problem), first.predicted)
+    return feature if error < 0.03 * min(first.predicted.var(), first.loss.mean()) else None
+
+
+def _last_steps(data: Data, answers: Answers, problem: Problem) -> np.ndarray:
+    """For each answer, the last step that it has seen."""
+    if problem.per_step and data.y is not None and data.y.shape[1] == data.steps:
+        return answers.step
+    return data.lengths[answers.row] - 1 if data.pad_side == "right" else np.full(len(answers.row), -1)
+
+
+def _nearest(data: Data, rows: np.ndarray, steps: np.ndarray, values: np.ndarray) -> tuple[int, float]:
+    """The feature that is closest to `values` at these places, and its mean squared distance."""
+    few = slice(None, None, -(-len(rows) // 1000))
+    inputs = data.x[rows[few], steps[few]].reshape(len(rows[few]), -1)
+    errors = ((inputs - values[few, None]) ** 2).mean(0)
+    return int(errors.argmin()), float(errors.min())
 
 
 def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:

@@ -20,6 +20,7 @@ from lstmdoctor.load.rebuild import Guess, Rebuilt
 from lstmdoctor.load.records import Batch
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.answers import Answers, Problem
+from lstmdoctor.measure.forecast import copied_feature
 from lstmdoctor.measure.skill import lead, skill_of
 
 if TYPE_CHECKING:
@@ -80,7 +81,12 @@ def fits_better(new: Exam, old: Exam) -> bool:
     return a is not None and b is not None and problem is not None and clearly_better(a, b, problem)
 
 
-def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
+def choose(
+    exam: Exam,
+    rows: np.ndarray,
+    replayed: bool = False,
+    change: Callable[[Batch], Batch] = lambda batch: batch,
+) -> Guessed:
     model, data, options = exam.rebuilt, exam.data, exam.options
     assert model is not None
     usual, choices = _choices(model, exam)
@@ -90,7 +96,7 @@ def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
     count = sampling.affordable(data, exam.layers, 1 if data.padded else 0.3, 32, 1000)
     count = min(count, max(8, _STEPS // data.steps)) if usual.readout == "steps" else count
     rows = rows[: max(2, min(count, _VALUES // (data.steps * widest)))]
-    batch = data.batch(rows)
+    batch = change(data.batch(rows))
 
     @cache
     def states(packs: bool) -> Tensor:
@@ -120,7 +126,10 @@ def choose(exam: Exam, rows: np.ndarray, replayed: bool = False) -> Guessed:
             return Guessed(usual)
         if problem.kind != "regression":
             choices.pop("last")
-        guess = _search(usual, choices, answers, problem)
+        # A head that gives back an input exactly is the true one, however badly that fits the labels.
+        heads = (_changed(usual, "first", value) for value in choices["first"])
+        copying = next((g for g in heads if copied_feature(data, answers(g), problem) is not None), None)
+        guess = copying or _search(usual, choices, answers, problem)
         rival = None
         if data.padded and data.pad_side == "right" and usual.readout != "steps" and not options.readout:
             true_end = next(

@@ -20,7 +20,7 @@ from lstmdoctor.measure.skill import Skill, lead, skill_of
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-_FEWEST, _MOST = 30, 1000  # sequences
+FEWEST, MOST = 30, 1000  # sequences
 _FEATURES = 256
 
 
@@ -35,13 +35,14 @@ class Fit:
 
 def from_pooled_inputs(exam: Exam) -> Fit:
     """From the mean of the inputs over time, which knows nothing of order."""
-    batches = sampling.batches(exam.data, exam.rows[:_MOST], exam.layers, None)
-    return _fit(exam, torch.cat([_pooled(batch, batch.real, _FEATURES) for _, batch in batches]))
+    batches = sampling.batches(exam.data, exam.rows[:MOST], exam.layers, None)
+    features = torch.cat([_pooled(batch, batch.real, _FEATURES) for _, batch in batches])
+    return fit(exam, *_lined_up(exam, features, at_last_step=False))
 
 
 def missed_early(exam: Exam, context: int) -> float:
     """The share of the model's errors that a linear fit explains from the steps before its last `context`."""
-    rows, features = exam.rows[:_MOST], []
+    rows, features = exam.rows[:MOST], []
     for _, batch in sampling.batches(exam.data, rows, exam.layers, None):
         step = batch.real.cumsum(1)
         early = batch.real & (step <= batch.lengths[:, None] - context)
@@ -71,9 +72,9 @@ def from_final_states(exam: Exam) -> Fit:
     states = exam.main.final_states
     top = next(reversed(states)).removesuffix("_reverse")
     features = torch.cat([states[name] for name in (top, f"{top}_reverse") if name in states], 1)
-    if len(features) < min(len(exam.rows), _MOST):
+    if len(features) < min(len(exam.rows), MOST):
         raise Unavailable("the recurrent layer's rows are not the data's rows")
-    return _fit(exam, features[: min(len(exam.rows), _MOST)], at_last_step=True)
+    return fit(exam, *_lined_up(exam, features[: min(len(exam.rows), MOST)], at_last_step=True))
 
 
 def _lined_up(exam: Exam, features: Tensor, at_last_step: bool) -> tuple[Answers, Tensor]:
@@ -88,22 +89,22 @@ def _lined_up(exam: Exam, features: Tensor, at_last_step: bool) -> tuple[Answers
         ends = np.concatenate([last_real(batch.real).numpy() for _, batch in exam.batches(rows)])
         kept &= answers.step == ends[place[answers.row]]
     model = answers.where(kept)
-    if len(model.row) < _FEWEST:
+    if len(model.row) < FEWEST:
         raise Unavailable("too few sequences for a linear fit")
     return model, features[place[model.row]].nan_to_num()
 
 
-def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
-    problem, (model, features) = exam.problem, _lined_up(exam, features, at_last_step)
-    target = torch.from_numpy(model.target)
+def fit(exam: Exam, model: Answers, features: Tensor, stretches: int | None = None) -> Fit:
+    """`features` has a row for each of the model's answers. See `_ridge` for `stretches`."""
+    problem, target = exam.problem, torch.from_numpy(model.target)
     if problem.kind == "regression":
-        predicted = _ridge(features, target[:, None])[:, 0].numpy()
+        predicted = _ridge(features, target[:, None], stretches)[:, 0].numpy()
         fitted = replace(model, predicted=predicted, loss=(predicted - model.target) ** 2)
         model = model.rescaled()  # the fit has seen this data's level, so the model may too
         errors = fitted.loss, model.loss
     else:
         classes, index = target.unique(return_inverse=True)
-        scores = _ridge(features, torch.nn.functional.one_hot(index))
+        scores = _ridge(features, torch.nn.functional.one_hot(index), stretches)
         predicted = classes[scores.argmax(1)].numpy()
         fitted = replace(model, predicted=predicted, margin=scores[:, -1].numpy())
         errors = (predicted != model.target) * 1.0, (model.predicted != model.target) * 1.0
@@ -111,8 +112,11 @@ def _fit(exam: Exam, features: Tensor, at_last_step: bool = False) -> Fit:
     return Fit(skill_of(fitted, single), skill_of(model, single), lead(model, *errors))
 
 
-def _ridge(features: Tensor, targets: Tensor) -> Tensor:
-    """Leave-one-out predictions in closed form, at the best of a few penalties."""
+def _ridge(features: Tensor, targets: Tensor, stretches: int | None = None) -> Tensor:
+    """Held-out predictions in closed form, at the best of a few penalties.
+
+    Each row is left out by itself or, where neighbours would give it away, with its stretch of the rows.
+    """
     x, y = features.double(), targets.double()
     x = x[:, :: -(-x.shape[1] // _FEATURES)]
     x = (x - x.mean(0)) / (x.std(0) + 1e-6 * x.abs().mean() + 1e-30)
@@ -121,6 +125,11 @@ def _ridge(features: Tensor, targets: Tensor) -> Tensor:
     residuals = []
     for penalty in (1e-4, 1e-2, 0.3, 10):
         solved = x / (sizes + penalty * len(x))
-        leverage = (solved * x).sum(1, keepdim=True) + 1 / len(x)
-        residuals.append((centred - solved @ (x.T @ centred)) / (1 - leverage))
+        residual = centred - solved @ (x.T @ centred)
+        if stretches is None:
+            residual /= 1 - (solved * x).sum(1, keepdim=True) - 1 / len(x)
+        else:
+            for left, right, part in zip(*(v.chunk(stretches) for v in (solved, x, residual)), strict=True):
+                part[:] = torch.linalg.solve(torch.eye(len(part)) - left @ right.T - 1 / len(x), part)
+        residuals.append(residual)
     return y - min(residuals, key=lambda residual: float(residual.square().sum()))

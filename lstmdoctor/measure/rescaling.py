@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from lstmdoctor.errors import Unavailable
-from lstmdoctor.measure import sampling
+from lstmdoctor.load.records import Batch
+from lstmdoctor.measure import guess, sampling
 from lstmdoctor.measure.skill import Skill, skill_of
 from lstmdoctor.options import Scale
 
@@ -32,10 +33,16 @@ def try_rescaling(exam: Exam) -> Rescaling:
         raise Unavailable("the inputs are token ids")
 
     def skill_on(offset: torch.Tensor | float, spread: torch.Tensor) -> Skill:
-        x = batch.x.clone()
-        x[batch.real] = (x[batch.real] - offset) / torch.where(spread > 0, spread, 1)
-        answers = problem.answers(exam.run(batch._replace(x=x)), batch, rows)
-        if not len(answers.row):
+        def scaled(batch: Batch) -> Batch:
+            x = batch.x.clone()
+            x[batch.real] = (x[batch.real] - offset) / torch.where(spread > 0, spread, 1)
+            return batch._replace(x=x)
+
+        if exam.rebuilt:  # the head that suits the wrong scale need not be the true one
+            answers = guess.choose(exam, rows, change=scaled).answers
+        else:
+            answers = problem.answers(exam.run(scaled(batch)), batch, rows)
+        if answers is None or not len(answers.row):
             raise Unavailable("needs labels")
         return skill_of(answers.rescaled() if problem.kind == "regression" else answers, problem)
 

@@ -114,6 +114,12 @@ class Weights:
         mutual = np.triu(blocks * blocks.transpose(0, 2, 1), 1)
         return np.hypot(_sign_score(blocks.diagonal(0, 1, 2), 1), _sign_score(mutual, (1, 2)))
 
+    @property
+    def kurtosis(self) -> float:
+        """Of weight_hh: 3 for a normal draw, and 1.8 for a uniform one."""
+        squares = self.layer.weight_hh.double().square()
+        return float(squares.square().mean() / squares.mean() ** 2)
+
     @cached_property
     def slice_growth(self) -> np.ndarray:
         """(2, slices): as `Matrix.growth`, for each slice of weight_ih and of weight_hh."""

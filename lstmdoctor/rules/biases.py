@@ -105,28 +105,33 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "or its reverse direction.",
     measured="As for misplaced-forget-bias, layer by layer. A layer counts as missed only when its biases "
     "show the default draw, or lie near 0 beside a clear fill.",
-    fine="When you meant the layers to differ. Separate modules are never compared.",
+    fine="When you meant the layers to differ. Between separate modules it is a note.",
     fix="Loop over `named_parameters()`, so that every layer and direction is filled, then retrain.",
     depth=35,
     symptom_of=("gate-order",),
     thresholds=THRESHOLDS,
 )
 def partial_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    for module in gated(exam):
-        found = {weights: fills(weights, limits) for weights in module}
-        filled = {w.layer.suffix: each[keep_slot(w)] for w, each in found.items() if each[keep_slot(w)]}
-        for weights, each in found.items():
-            if filled and not any(each) and is_unfilled(weights, keep_slot(weights), min(filled.values())):
-                gate = weights.layer.cell.keep_gate
-                yield Finding(
-                    "warning",
-                    weights.layer.name,
-                    f"the {gate} bias was set to {max(filled.values()):.2g} in {', '.join(filled)}, but not "
-                    "here",
-                    f"Fill it in every layer and direction, then retrain:\n{recipe(weights)}",
-                    {"filled": filled},
-                    retrain=True,
-                )
+    found = {weights: fills(weights, limits) for module in gated(exam) for weights in module}
+    for weights, each in found.items():
+        slot, layer = keep_slot(weights), weights.layer
+        others = {
+            w.layer: values[slot]
+            for w, values in found.items()
+            if w.layer.cell == layer.cell and values[slot]
+        }
+        siblings = {other.suffix: value for other, value in others.items() if other.module == layer.module}
+        filled = siblings or {other.name: value for other, value in others.items()}
+        if filled and not any(each) and is_unfilled(weights, slot, min(filled.values())):
+            yield Finding(
+                "warning" if siblings else "note",
+                layer.name,
+                f"the {layer.cell.keep_gate} bias was set to {max(filled.values()):.2g} in "
+                f"{', '.join(filled)}, but not here",
+                f"Fill it in every layer and direction, then retrain:\n{recipe(weights)}",
+                {"filled": filled},
+                retrain=True,
+            )
 
 
 @Rule(

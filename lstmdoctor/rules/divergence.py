@@ -107,6 +107,8 @@ def _risen_to(loss: Shape, limits: Limits) -> float | None:
     unlike_a_restart = rise > 1.5 * loss.rebound or loss.fall <= 0
     gave_up = had_learned and gain > margin / 2 and rise > limits["lost"] * gain and unlike_a_restart
     climbs = loss.fall < -0.3 and loss.drift(0) < -0.4
-    stays_up = loss.means[-3:].min() > limits["above_best"] * loss.best > 0 and rise > 0.05 * gain
+    stays_up = (
+        loss.means[-3:].min() > min(limits["above_best"] * loss.best, loss.start) > 0 and rise > 0.05 * gain
+    )
     spiked = had_learned and loss.peak > 1.5 * loss.start and stays_up
     return loss.end if spiked or (rise > margin and (gave_up or climbs)) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
 
 _ROUNDING = 1.004  # of bfloat16
 GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
+LARGE = 6.0  # times the default size
 _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 
@@ -25,6 +27,21 @@ def recurrence_untrained(weights: Weights) -> bool:
     # Only plain RNNs are kept orthogonal on purpose.
     orthogonal = weights.layer.cell.kind != "rnn" and weights.orthogonality_error < 1e-5
     return as_drawn(weights.recurrent, 192) or orthogonal or weights.recurrent.growth < GONE
+
+
+def drawn_large(weights: Weights, size: float = LARGE) -> bool:
+    """Training that swells weight_hh gives it outliers and uneven slices, and swells weight_ih too."""
+    matrix, slices = weights.recurrent, weights.slice_growth[1]
+    if matrix.growth < size or weights.slice_scores.max() > 4.5:
+        return False
+    chance = 1 / math.sqrt(matrix.entries)
+    if matrix.growth > weights.input.growth * (1.5 if matrix.entries >= 2000 else 4):
+        return bool(
+            slices.max() < (1.05 + 5 * chance) * slices.min() and weights.kurtosis < 3.15 + 15 * chance
+        )
+    # Both may have been drawn alike, which only a large matrix that is a draw to the last detail shows.
+    even = slices.max() < (1 + 5 * chance) * slices.min() and weights.slice_scores.max() < 3
+    return bool(matrix.entries >= 4000 and even and abs(weights.kurtosis - 3) < 15 * chance)
 
 
 def never_trained(weights: Weights) -> bool:

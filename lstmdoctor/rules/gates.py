@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lstmdoctor.errors import Unavailable
-from lstmdoctor.results import Finding
+from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.draws import never_trained
+from lstmdoctor.rules.draws import drawn_large
 from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
 from lstmdoctor.rules.wording import number
 
@@ -28,8 +27,9 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "stale-gradients")
     "point to a learning rate that was too high; weights of their initial size point to the input or the "
     "initialisation.",
     measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its "
-    "default initial size, and the model's score. Without labels, only swollen weights and near-total "
-    "saturation count.",
+    "default initial size, and the model's score. In a milder case the score must also fall far below that "
+    "of an untrained layer with a linear head, fitted on this sample and scored on held-out parts of it. "
+    "Without labels, only swollen weights and near-total saturation count.",
     fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
     "0.9. A model that works is not reported.",
     fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
@@ -37,6 +37,8 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "stale-gradients")
     symptom_of=(*_UPSTREAM, "loss-diverged"),
     thresholds={
         "pinned": Threshold(0.6, "Enough in a model that is poor or outdone; working ones reach 0.75."),
+        "partly": Threshold(0.3, "Enough in a strained layer, where an untrained one does far better."),
+        "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
         "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
         "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
         "drive": Threshold(15.0, "The input's share of the pre-activations; working models stay below 7."),
@@ -45,39 +47,54 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "stale-gradients")
 def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, activity in exam.activity.items():
-        if activity.pinned <= limits["pinned"]:
-            continue
-        weights, hurt = by_name[name], harm.is_hurt(exam)
+        weights = by_name[name]
         growth = weights.recurrent.growth
-        extreme = growth > limits["swollen"] or activity.drive > limits["drive"]
-        heavy = activity.pinned > limits["certain"]
-        if heavy and extreme:
-            accused = harm.gain_below(exam, harm.EXCELLENT_GAIN)
-        elif heavy or extreme:
-            accused = harm.gain(exam) < 0.7
-        else:
-            accused = activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
-        if hurt or accused:
+        accused = activity.pinned > limits["pinned"] and _plainly_saturated(exam, activity, growth, limits)
+        strained = activity.pinned > limits["partly"] and max(growth, activity.drive) > limits["strained"]
+        # Where mild saturation comes with chaos or a large initialisation, those are the fault.
+        strained = strained and not (accused or drawn_large(weights) or exam.memory[name].growth[0] > 100)
+        proof = harm.trails_untrained(exam) if strained else None
+        if accused or proof:
             message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
             message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
+            message += f"; {proof}" * bool(proof)
             evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
-            fix = _saturation_fix(weights, activity)
-            yield Finding("error" if hurt else "warning", name, message, fix, evidence, retrain=True)
+            severity: Severity = "error" if harm.is_hurt(exam) else "warning"
+            yield Finding(severity, name, message, _saturation_fix(weights, activity), evidence, retrain=True)
+
+
+def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Limits) -> bool:
+    """The more extreme the saturation and its cause, the better the score must be to excuse them."""
+    extreme = growth > limits["swollen"] or activity.drive > limits["drive"]
+    heavy = activity.pinned > limits["certain"]
+    if harm.is_hurt(exam):
+        return True
+    if heavy and extreme:
+        return harm.gain_below(exam, harm.EXCELLENT_GAIN)
+    if heavy or extreme:
+        return harm.gain(exam) < harm.GOOD_GAIN
+    return activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
+
+
+def _lower_rate(growth: float) -> str:
+    """Weights swell roughly in proportion to the rate, and are about twice their default size at a good one."""
+    factor = next(factor for factor in (1000, 300, 100, 30, 10) if factor <= max(10, growth))
+    return (
+        f"The learning rate was too high. Divide it by {factor} (Adam usually wants 0.001), clip the "
+        "gradient norm at 1, and retrain from a fresh start."
+    )
 
 
 def _saturation_fix(weights: Weights, activity: Activity) -> str:
     """The weights tell the causes apart: training swells both matrices, and a wide input neither."""
     recurrent, given = weights.recurrent.growth, weights.input.growth
-    if recurrent > 5 * max(given, 1):
+    if recurrent > 5 * max(given, 1) or drawn_large(weights):
         return (
             "The recurrent weights started too large. Initialise them orthogonally, or by default, and "
             "retrain."
         )
     if max(recurrent, given) > 5:
-        return (
-            "The learning rate was too high. Divide it by 10 or more (Adam usually wants 0.001), clip the "
-            "gradient norm at 1, and retrain from a fresh start."
-        )
+        return _lower_rate(max(recurrent, given))
     if activity.drive < 3:
         return "The biases started too large. Start them at 0, or the forget gate's at 1, and retrain."
     return (
@@ -125,7 +142,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 name,
                 f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.4f} between "
                 "sequences",
-                "Check the input's scale, raise the learning rate or train for longer, and lower any "
+                "Check the input's scale, raise the learning rate or train for longer, and turn off any "
                 "weight decay.",
                 {"response": activity.response},
                 retrain=True,
@@ -137,16 +154,15 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "data",
     "Every input gives the same state or the same answer",
     means="Somewhere between input and output the differences between sequences are lost. The finding "
-    "names the place: a recurrent layer, a linear layer whose ReLU never opens, or a head that has learned "
-    "to answer the mean.",
+    "names the place: a recurrent layer, a linear layer whose ReLU never opens, or a head that a high "
+    "rate has worn down to a constant.",
     measured="The std of each unit's final state between sequences, layer by layer; how far the state "
     "still moves in the second half; and the spread of the predictions against that of the targets. It "
     "needs a poor score too.",
     fine="Quiet units and low rank prove nothing: a model with R² 0.995 has 16 of 64 units with a std "
     "under 0.01.",
     fix="In a recurrent layer, lower the learning rate and scale the input. In the head, remove a final "
-    "ReLU, and check that the loss compares equal shapes: (N, 1) against (N,) broadcasts to (N, N) and "
-    "teaches the mean.",
+    "ReLU.",
     depth=46,
     symptom_of=(
         *_UPSTREAM,
@@ -160,6 +176,9 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     thresholds={
         "quiet": Threshold(0.01, "The std below which a unit counts as the same for every sequence."),
         "share": Threshold(0.9, "Of a layer's units."),
+        "swollen": Threshold(
+            5.0, "The size of weight_hh from which flat predictions are put down to the rate."
+        ),
         "frozen": Threshold(
             0.001, "The state's movement in the second half, over that in the first quarter."
         ),
@@ -193,8 +212,18 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     if exam.own and exam.head.dead_linear:
         yield _dead_relu(exam.head.dead_linear)
-    elif harm.is_poor(exam) and harm.predictions_are_flat(exam) and not all(map(never_trained, exam.weights)):
-        yield _in_the_head(exam)
+    elif harm.answers_a_constant(exam):
+        growth = max(weights.recurrent.growth for weights in exam.weights)
+        if exam.head.dead_linear:
+            yield _dead_relu(exam.head.dead_linear)
+        elif growth > limits["swollen"]:
+            message = (
+                f"the states vary, but the predictions have only {exam.variation.spread:.1%} of the "
+                f"targets' spread, and weight_hh is {number(round(growth))} times its default size"
+            )
+            evidence = {"spread": exam.variation.spread, "weight_growth": growth}
+            where = exam.head.last_linear or "model"
+            yield Finding("error", where, message, _lower_rate(growth), evidence, retrain=True)
 
 
 def _dead_relu(linear: str) -> Finding:
@@ -211,25 +240,3 @@ def _dead_relu(linear: str) -> Finding:
             "short-memory",
         ),  # no gradient gets past it
     )
-
-
-def _in_the_head(exam: Exam) -> Finding:
-    variation = exam.variation
-    if exam.rebuilt and variation.offset > 1:  # a model trained to a constant answers the targets' mean
-        raise Unavailable(f"the flat predictions may come from the rebuilt head ({harm.ADD_MODEL})")
-    copy = exam.persistence if exam.rebuilt else None
-    if copy and copy.foresight > 0.5:
-        raise Unavailable(
-            f"the outputs follow the change since the last input, which forward() may add ({harm.ADD_MODEL})"
-        )
-    evidence = {"spread": variation.spread}
-    if exam.head.dead_linear:
-        return _dead_relu(exam.head.dead_linear)
-    message = (
-        f"the states vary, but the predictions have only {number(100 * variation.spread)}% of the targets' "
-        "spread"
-    )
-    fix = "Check that the inputs carry the target, and that the loss compares equal shapes, then retrain"
-    fix = f"Mixed-up rows in forward() teach this too ({harm.ADD_MODEL}). " * bool(exam.rebuilt) + fix
-    fix += ":\nloss = criterion(output.view_as(y), y)" if exam.problem.kind == "regression" else "."
-    return Finding("error", exam.head.last_linear or "model", message, fix, evidence, retrain=True)

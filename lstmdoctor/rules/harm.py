@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Score
 from lstmdoctor.rules.draws import never_trained
+from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 USEFUL_GAIN = 0.1  # less is no use to anyone, however significant
 SURE = 2.33  # a z score: 1 in 100 by chance
 LITTLE_GAIN = 0.3  # "no skill" is said only when even a lucky reading of the sample stays below this
+GOOD_GAIN = 0.7
 EXCELLENT_GAIN = 0.9
 FEWEST_SAMPLES = 10
 FLAT = 0.05  # predictions that vary by less than this share of the targets' spread
@@ -91,6 +93,24 @@ def is_hurt(exam: Exam) -> bool:
     return bool(optional(lambda: is_poor(exam) or is_outdone(exam)))
 
 
+def trails_untrained(exam: Exam) -> str | None:
+    """The proof, if an untrained layer with a linear head makes a third less error than a mediocre model."""
+    own = optional(lambda: gain(exam))
+    fit = optional(lambda: exam.untrained_fit) if own is not None and own < GOOD_GAIN else None
+    if fit is None or not fit.skill.measures or fit.lead < 3 or verdict_on(fit.skill) != "yes":
+        return None
+    best = fit.model_skill.gain
+    if exam.rebuilt and (state := optional(lambda: exam.state_fit)):  # the guessed head may be what trails
+        best = max(best, state.skill.gain)
+    if fit.skill.gain - best < max(USEFUL_GAIN, (1 - best) / 3):
+        return None
+    ours, theirs = fit.skill.measures[0], fit.model_skill.measures[0]
+    return (
+        f"an untrained layer with a linear head has {ours.metric} {figure(ours.value)}, against the model's "
+        f"{figure(theirs.value)}"
+    )
+
+
 def gain_below(exam: Exam, level: float) -> bool:
     """True without a score too: use it beside evidence that is strong enough alone."""
     found = optional(lambda: gain(exam))
@@ -108,6 +128,20 @@ def predictions_are_flat(exam: Exam) -> bool:
     variation = exam.variation
     rescaled = abs(variation.correlation) > 0.5 and exam.answers.predicted.std() > FLAT
     return variation.spread < FLAT and not rescaled
+
+
+def answers_a_constant(exam: Exam) -> bool:
+    """Trained to give one answer. From a rebuilt head that is believed only if it is the right constant."""
+    if not (is_poor(exam) and predictions_are_flat(exam)) or all(map(never_trained, exam.weights)):
+        return False
+    if exam.rebuilt and exam.variation.offset > 1:
+        raise Unavailable(f"the flat predictions may come from the rebuilt head ({ADD_MODEL})")
+    copy = exam.persistence if exam.rebuilt else None
+    if copy and copy.foresight > 0.5:
+        raise Unavailable(
+            f"the outputs follow the change since the last input, which forward() may add ({ADD_MODEL})"
+        )
+    return True
 
 
 def fails_with_any_head(exam: Exam) -> bool:

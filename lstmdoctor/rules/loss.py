@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 STUCK_FALL = 0.05
 CLEAR_FALL = 0.15  # shows learning
 ACCURATE = 0.8
+HUGE_LOSS = 15  # the cross-entropy of guessing among three million classes
 SMALL_LOSS = 0.05  # may have converged within its first epoch
 SWING = 0.05  # of epoch means, as a share of the loss; healthy runs with a high loss stayed under 0.03
 
@@ -42,8 +43,9 @@ def learned(run: Run) -> bool:
     "neither the validation loss nor the accuracy improved. A high loss that keeps swinging counts too, "
     "if the validation loss swings with it or the recurrent weights have swollen: its first epoch's mean "
     "is already far above the true start.",
-    fine="A loss that falls slowly but steadily is not stuck. A log that starts late or with a tiny loss, or "
-    "that belongs to an accurate model, may come from fine-tuning; it gets a note.",
+    fine="A loss that falls slowly but steadily is not stuck. A log that starts late or with a tiny loss, "
+    "or that belongs to an accurate model, may come from fine-tuning; it gets a note. So does a huge first "
+    "loss, which may come from large targets or from a blow-up within the first epoch.",
     fix="Divide the learning rate by 10 if the weights have swollen, and multiply it by 10 if they have not "
     "moved. Check `zero_grad`, scale the inputs, and see whether the model can fit a single batch.",
     depth=52,
@@ -63,6 +65,7 @@ def loss_stuck(run: Run, limits: Limits) -> Iterator[Finding]:
     elif thrown := _is_thrown_about(run, swollen):
         message = f"the loss never settles: it swings by {loss.noise / loss.end:.0%} around {last}"
     else:
+        yield from _thrown_up(run)
         return
 
     updates = [float(size) for _, size in run.sampled("update")]
@@ -82,6 +85,25 @@ def loss_stuck(run: Run, limits: Limits) -> Iterator[Finding]:
     yield Finding("note" if may_be_trained else "error", "run", message, fix, evidence, retrain=True)
 
 
+def _thrown_up(run: Run) -> Iterator[Finding]:
+    """Epoch means hide the true start, so the way back from an early blow-up looks like learning."""
+    loss = run.loss
+    if (
+        loss.start > HUGE_LOSS
+        and loss.means[1] < loss.start / 2
+        and loss.end > 0.6
+        and _accuracy(run) is None
+    ):
+        yield Finding(
+            "note",
+            "run",
+            f"the loss starts at {number(loss.start)}, which for classes or standardised targets means that "
+            "the first updates threw it up; its fall may be no more than the way back",
+            "If the targets are not that large, try a learning rate 10× lower. To tell, log the accuracy.",
+            {"start": loss.start, "end": loss.end},
+        )
+
+
 def _is_stuck(run: Run, fall: float) -> bool:
     loss, held, accuracy = run.loss, run.validation, run.accuracy
     fell = loss.fall > loss.fall_error and loss.fall + loss.fall_error > fall
@@ -89,6 +111,9 @@ def _is_stuck(run: Run, fall: float) -> bool:
     too_noisy = (
         could_have_fallen > (5 if run.log.by_batch else 2) * fall and loss.fall > -0.1 - 2 * loss.fall_error
     )
+    if held and held.points >= 5 and held.fall < max(0.02, held.fall_error):
+        # Validation uses the same rows each time, so it settles what the training batches leave open.
+        too_noisy, fell = False, fell and loss.fall > 2.5 * loss.fall_error
     just_begun = run.log.by_batch and run.log.unit == "step" and loss.x[-1] < 100 and loss.drift(0) > 0.01
     falling = loss.fall > 0 and loss.drift(0.5) > max(fall / 2.5, 3 * loss.noise / loss.scale)
     held_fell = (

@@ -38,14 +38,16 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
     },
 )
 def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    if not harm.forgets_early(exam, limits["faded"], limits["share"]):
-        return
-    if harm.gain(exam) > 0.6:
+    most = (1 + limits["share"]) / 2  # in reach, where the rest is shown to hold the answer
+    if not harm.forgets_early(exam, limits["faded"], most) or harm.gain(exam) > 0.6:
         return
     context = exam.truncation.context
-    if context.steps > limits["share"] * context.typical_length:
-        return
     missed = optional(lambda: exam.missed_early) or 0.0
+    # A head that was rebuilt wrongly does worse than a constant; one that learned nothing does as well.
+    unlearned = harm.is_poor(exam) and (exam.own or harm.gain(exam) > -harm.USEFUL_GAIN)
+    share = most if missed > limits["missed"] and unlearned else limits["share"]
+    if context.steps > share * context.typical_length or not harm.forgets_early(exam, limits["faded"], share):
+        return
     state = optional(lambda: exam.state_fit)
     if (
         harm.state_is_informative(exam)
@@ -153,10 +155,14 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
         if end < limits["size"]:
             continue
         message = f"|c| keeps rising, to {number(end)} at step {steps:,}"
+        fix = "Train on sequences as long as these, or cut them to the length used in training."
         shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
         if (
             shorter
-            and shorter.lead > 3
+            and (
+                shorter.lead > 3
+                or (shorter.lead > 1.5 and end > 2 * limits["size"] and harm.gain(exam) < 0.6)
+            )
             and shorter.gain > harm.LITTLE_GAIN
             and shorter.whole_loss > limits["worsening"] * shorter.loss
         ):
@@ -164,13 +170,16 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
             message += (
                 f"; the loss is {number(late)}, but {number(early)} on the last {shorter.steps} steps alone"
             )
+            fix = (
+                "If it was trained on shorter sequences, feed only as many as in training (about "
+                f"{shorter.steps} steps). Otherwise lower the forget bias, and retrain."
+            )
         elif trend and trend.z > 3 and trend.late > 2 * trend.early and trend.late_gain < 0.5:
             early, late = trend.early, trend.late
             message += f", and the loss with it, from {number(early)} to {number(late)}"
         else:
             harm.gain(exam)  # skips the rule where there is no score
             continue
-        fix = "Train on sequences as long as these, or cut them to the length used in training."
         yield Finding("error", name, message, fix, {"cell_size": end, "early_loss": early, "late_loss": late})
 
 

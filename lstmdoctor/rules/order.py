@@ -13,7 +13,7 @@ from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.candidate import candidate_odds
 from lstmdoctor.rules.draws import never_trained
-from lstmdoctor.rules.fills import filled_slots
+from lstmdoctor.rules.fills import chrono_slot, filled_slots
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import figure
 
@@ -106,11 +106,10 @@ def _plausible(module: list[Weights], least_odds: float) -> list[str]:
 def _from_weights(module: list[Weights], least_odds: float) -> Iterator[Finding]:
     orders, filled = _plausible(module, least_odds), filled_slots(module)
     # A bias that was put on the candidate breaks the symmetry that the test rests on.
-    if (
-        LSTM.letters in orders
-        or all(filled)
-        or (filled[2] and max(np.ptp(w.slice_scores) for w in module) < 1)
-    ):
+    misplaced = (
+        filled[2] and max(np.ptp(w.slice_scores) for w in module) < 1 and not any(map(chrono_slot, module))
+    )
+    if LSTM.letters in orders or all(filled) or misplaced:
         return
     slots = " or ".join(sorted({str(order.index("g") + 1) for order in orders}))
     scores = " ".join(f"{score:.1f}" for score in max((w.slice_scores for w in module), key=np.ptp))

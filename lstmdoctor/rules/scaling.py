@@ -172,7 +172,7 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
     ):
         return
     straining = max(-low, high) > 0.7 * max(-floor, ceiling)
-    if straining or harm.is_hurt(exam) or (piled and harm.gain(exam) < 0.7):
+    if straining or harm.is_hurt(exam) or (piled and harm.gain(exam) < harm.GOOD_GAIN):
         message += f", and the head can give at most {number(ceiling)}" * straining
         # A head that was trained on scaled targets is small, and follows them.
         rescaled = not straining and abs(variation.correlation) > 0.5 and max(-low, high) < 2 * limits["size"]

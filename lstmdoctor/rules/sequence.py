@@ -63,11 +63,11 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         raise Unavailable("outputs depend on their batch-mates, which hides any effect of the padding")
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
-    chaotic = any(memory.growth[0] > 1000 for memory in exam.memory.values())  # and so magnifies rounding
-    explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed or chaotic)
-    if not explained or (
-        effect.moved < limits["moved"] and not (effect.route and effect.noise > limits["moved"])
-    ):
+    explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
+    # Chaotic dynamics magnify the rounding, which differs from one batch shape to another.
+    chaos = 1.0 if effect.route else max(1.0, *(memory.growth[0] for memory in exam.memory.values()))
+    faint = effect.moved < chaos * limits["moved"] and not (effect.route and effect.noise > limits["moved"])
+    if faint or not explained:
         return
     message = (
         f"{_ROUTES[effect.route]}: {effect.changed:,} of {effect.compared:,} predictions change when the "

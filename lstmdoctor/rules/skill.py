@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     measured="Accuracy or R², with AUC or balanced accuracy where one class has over 65%, and "
     "cross-entropy for tokens at every step. It is reported only when no metric shows a significant gain "
     "and the sample is large enough to rule out a useful one. A rebuilt model's poor score alone is "
-    "inconclusive, since its head is a guess.",
+    "inconclusive, since its head is a guess, unless it gives every input the same, average answer.",
     fine="When the data differs from what the model was trained on, in its scaling, vocabulary or class "
     "numbering.",
-    fix="Check that the data is prepared as in training and that labels line up with inputs. Then see "
-    "whether the model can overfit a single batch.",
+    fix="Check that the data is prepared as in training and that labels line up with inputs. A loss that "
+    "compares (N, 1) with (N,) broadcasts to (N, N) and teaches the mean. Then see whether the model can "
+    "overfit a single batch.",
     depth=60,
     symptom_of=ANY_CAUSE,
 )
@@ -36,18 +37,30 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     harm.gain(exam)
     score = harm.score_of(exam.skill)
     assert score is not None
-    if score.skill == "unknown":
+    constant = optional(lambda: harm.answers_a_constant(exam))
+    if score.skill == "unknown" and not constant:
         hint = f" ({harm.ADD_MODEL})" if exam.rebuilt else ""
         raise Unavailable(
             f"on {score.samples:,} samples the score is neither clearly useful nor clearly trivial{hint}"
         )
-    if score.skill == "no":
-        fix = (
-            "Check that the data is prepared as in training and that the labels line up, then try to "
-            "overfit one batch."
+    if score.skill == "yes":
+        return
+    message = against_baseline(score)
+    fix = (
+        "Check that the data is prepared as in training and that the labels line up, then try to overfit "
+        "one batch."
+    )
+    evidence = {"metric": score.metric, "value": score.value, "baseline": score.baseline}
+    if constant:
+        spread = evidence["spread"] = exam.variation.spread
+        message += f"; the predictions have only {spread:.1%} of the targets' spread"
+        fix = f"Mixed-up rows in forward() teach a constant too ({harm.ADD_MODEL}). " * bool(exam.rebuilt)
+        fix += (
+            "Check that the labels line up with the inputs and that the loss compares equal shapes, then "
+            "retrain"
         )
-        evidence = {"metric": score.metric, "value": score.value, "baseline": score.baseline}
-        yield Finding("error", "model", against_baseline(score), fix, evidence)
+        fix += ":\nloss = criterion(output.view_as(y), y)" if exam.problem.kind == "regression" else "."
+    yield Finding("error", "model", message, fix, evidence)
 
 
 @Rule(
@@ -84,12 +97,16 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
 )
 def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     copy = exam.persistence
-    if copy is None or copy.saved.value > limits["saving"] or copy.tracking < limits["tracking"]:
+    if (
+        copy is None
+        or copy.tracking < limits["tracking"]
+        or (copy.saved.value > limits["saving"] and not copy.exact)
+    ):
         return
     if len(copy.answers) < 3 * harm.FEWEST_SAMPLES:
         raise Unavailable("too few samples to compare with repeating the last value")
     guessed = exam.rebuilt is not None or exam.data.scaling == "fitted"
-    if copy.foresight > limits["foresight"] and (guessed or copy.saved.value < -1):
+    if not copy.exact and copy.foresight > limits["foresight"] and (guessed or copy.saved.value < -1):
         raise Unavailable(
             f"the forecast trails a repeat of the last value (R² {figure(copy.r_squared)}) yet foresees "
             "changes, so its scale or offset is off"

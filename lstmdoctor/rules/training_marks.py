@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
-from lstmdoctor.results import Finding
+from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.draws import GONE, as_drawn, biases_untouched, recurrence_untrained
+from lstmdoctor.rules.draws import GONE, LARGE, as_drawn, biases_untouched, drawn_large, recurrence_untrained
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import in_code, number
 
@@ -102,7 +102,8 @@ def _as_initialised(
         return (
             f"{' and '.join(parts)} {'are' if len(parts) > 1 else 'is'} still as initialised",
             "Check that the layer's output is used, that the optimizer has its parameters, that the "
-            "learning rate is not far below 0.001, and that the checkpoint was saved after training.",
+            "learning rate is not far below 0.001, and that the checkpoint was saved after training. Then "
+            "train for longer.",
         )
     if weights.layer.reverse and weights is module[-1] and not _untouched(module[-2], limits):
         state = "(h_n, _)" if weights.layer.cell.kind == "lstm" else "h_n"
@@ -126,7 +127,7 @@ def _decayed(name: str, matrix: Matrix) -> tuple[str, str]:
         if matrix.growth
         else f"{name} is all zeros",
         "Unless it was initialised to 0, weight decay has outweighed its gradient. Check that sequences "
-        "are longer than one step, lower the weight decay a hundredfold, and retrain.",
+        "are longer than one step, turn off the weight decay or use AdamW, and retrain.",
     )
 
 
@@ -136,30 +137,49 @@ def _decayed(name: str, matrix: Matrix) -> tuple[str, str]:
     "The recurrent weights start far from orthogonal",
     means="An orthogonal recurrent matrix passes gradient back without shrinking or stretching it. A "
     "spectral norm far above 1 invites exploding gradients.",
-    measured="The singular values of each slice of `weight_hh`. It is a note, given for a freshly built "
-    "model.",
+    measured="The singular values of each slice of `weight_hh`. It is a note for a freshly built model. A "
+    "trained matrix that is many times its default size, and still has the even spread of a random draw, "
+    "started that large: this is a warning if the model scores poorly or trails an untrained layer, and "
+    "else a note.",
     fine="On short sequences PyTorch's default trains well.",
     fix="Initialise each slice with `nn.init.orthogonal_`.",
-    depth=71,
+    depth=36,
+    symptom_of=("exploding-gradient", "saturated-gates"),
     thresholds={
-        "distance": Threshold(0.3, "The singular values' mean distance from 1; the default draw has 0.5.")
+        "distance": Threshold(0.3, "The singular values' mean distance from 1; the default draw has 0.5."),
+        "size": Threshold(
+            LARGE, "Over the default. Xavier's rule gives 1.1, an orthogonal draw 1.7 and He's 2.4."
+        ),
     },
 )
 def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    for module in exam.modules.values() if exam.fresh else ():
-        weights = max(module, key=lambda each: abs(each.singular_values - 1).mean())
-        layer, values = weights.layer, weights.singular_values
-        distance = float(abs(values - 1).mean())
-        if distance > limits["distance"] and weights.orthogonality_error > 1e-3:
-            yield Finding(
-                "note",
-                layer.name,
-                f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; orthogonal "
-                "ones are all 1",
-                f"For long sequences:\nfor name, weight in {in_code(layer.module)}.named_parameters():\n"
-                '    if "weight_hh" in name: nn.init.orthogonal_(weight)',
-                {
-                    "spectral_norm": dict(zip(layer.cell.slices, values[:, -1].tolist(), strict=True)),
-                    "distance": distance,
-                },
-            )
+    for module in exam.modules.values():
+        if exam.fresh:
+            weights = max(module, key=lambda each: abs(each.singular_values - 1).mean())
+            if (
+                abs(weights.singular_values - 1).mean() > limits["distance"]
+                and weights.orthogonality_error > 1e-3
+            ):
+                yield _orthogonal_advice("note", weights, "orthogonal ones are all 1", "For long sequences")
+        elif large := [each for each in module if drawn_large(each, limits["size"])]:
+            proof = harm.trails_untrained(exam)
+            mediocre = optional(lambda: harm.gain(exam) < 0.6)
+            size = f"it was drawn at {number(round(large[0].recurrent.growth))} times its default size"
+            severity: Severity = "warning" if proof or mediocre else "note"
+            how = "Initialise it orthogonally, and retrain"
+            yield _orthogonal_advice(severity, large[0], "; ".join(filter(None, [size, proof])), how)
+
+
+def _orthogonal_advice(severity: Severity, weights: Weights, remark: str, how: str) -> Finding:
+    layer, values = weights.layer, weights.singular_values
+    return Finding(
+        severity,
+        layer.name,
+        f"weight_hh has singular values from {values.min():.2f} to {values.max():.2f}; {remark}",
+        f"{how}:\nfor name, weight in {in_code(layer.module)}.named_parameters():\n"
+        '    if "weight_hh" in name: nn.init.orthogonal_(weight)',
+        {
+            "spectral_norm": dict(zip(layer.cell.slices, values[:, -1].tolist(), strict=True)),
+            "distance": float(abs(values - 1).mean()),
+        },
+    )

@@ -37,7 +37,10 @@ def conclude(exam: Exam) -> Conclusion:
     score = optional(lambda: harm.score_of(exam.skill))
     faults = [finding for finding in findings if finding.severity != "note"]
     doubt = _doubt(exam, score)
-    if [fault.rule for fault in faults] == ["no-skill"] and (doubt or exam.fresh):
+    guessed = doubt and not (
+        exam.data.scaling not in _SCALING_DOUBTS and optional(lambda: harm.answers_a_constant(exam))
+    )
+    if [fault.rule for fault in faults] == ["no-skill"] and (guessed or exam.fresh):
         findings.remove(faults.pop())
         skipped.append(Skipped("no-skill", doubt or "the model has not been trained"))
 

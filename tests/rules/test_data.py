@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 from lstmdoctor import examine
+from lstmdoctor.options import Options
+from lstmdoctor.preparing import Subject, examining
 from samples.train import Classifier
 from tests.trained import Net, classes, faults, fit, saved, skipped, values, windows
 
@@ -255,3 +257,45 @@ def test_notes_never_make_a_model_sick():
     report = examine(fit(Net(hidden=8), x[:, :20], y, steps=60), (x, y))
     assert {f.rule for f in report.findings} == {"long-sequences", "pooling-suffices"}
     assert report.verdict == "healthy"
+
+
+def test_mild_saturation_counts_only_where_an_untrained_layer_does_far_better(diagnose):
+    def wide(x):
+        return (x + 2).repeat(1, 1, 12)
+
+    model = fit(Net(inputs=36, hidden=8), *changed(classes, wide), steps=40, rate=0.002)
+    model.lstm.weight_ih_l0.data *= 2.5
+    finding = diagnose(model, changed(classes, wide)).findings[0]
+    assert finding.rule == "saturated-gates"
+    assert finding.evidence["share"] < 0.6 and "an untrained layer" in finding.message
+    x = wide(classes()[0])
+    assert not faults(diagnose(model, (x, model(x).argmax(1))))  # the same gates, on a task that they serve
+
+
+def test_overlapping_windows_do_not_flatter_the_untrained_layer():
+    """Neighbouring windows share their slowly moving target, which the inputs do not tell."""
+    x, _ = windows(torch.randn(620), 20)
+    y = torch.randn(12).repeat_interleave(50)[:, None]
+    with examining(Subject("", module=Net(1, outputs=1)), (x, y), Options()) as exam:
+        assert exam.untrained_fit.skill.gain < 0.1
+
+
+def test_a_large_initialisation_is_told_from_weights_that_training_swelled(diagnose):
+    model = Net(hidden=48)
+    nn.init.normal_(model.lstm.weight_hh_l0, std=0.6)
+    assert faults(diagnose(fit(model, *classes(), steps=60, rate=0.003), classes()))[0] == "recurrent-init"
+    assert faults(examine(model)) == []
+    swollen = diagnose(fit(Net(hidden=48), *classes(), rate=0.3), classes())
+    assert "recurrent-init" not in [finding.rule for finding in swollen.findings]
+
+
+def test_a_head_that_answers_the_mean_has_no_skill_and_no_dead_state(diagnose):
+    x, y = values(4000)
+    report = diagnose(fit(Net(outputs=1), x, y.mean().expand_as(y), rate=0.003), (x, y))
+    assert faults(report)[0] == "no-skill"
+    assert "view_as" in report.findings[0].fix
+
+
+def test_a_copy_of_another_feature_than_the_targets_is_a_lagged_copy(diagnose):
+    x, y = values()
+    assert faults(diagnose(fit(Net(outputs=1), x, x[:, -1, 2:], steps=300), (x, y)))[0] == "lagged-copy"

@@ -102,6 +102,17 @@ WOBBLE = np.random.default_rng(0).normal(size=(2, 60))
         pytest.param(FALL, np.where(EPOCHS > 40, math.inf, FALL), "sick", ["loss-diverged"], id="validation"),
         pytest.param(2.3 + 0.02 * WOBBLE[0], 2.3 + 0.02 * WOBBLE[1], "sick", ["loss-stuck"], id="at chance"),
         pytest.param(
+            1 + 0.15 * WOBBLE[0], 1.3 + 0 * FALL, "sick", ["loss-stuck"], id="validation never moves"
+        ),
+        pytest.param(1 + 500 * FALL**5, 1 + 100 * FALL**5, "inconclusive", [], id="back from a blow-up"),
+        pytest.param(
+            np.where(EPOCHS < 40, 0.4 + 0.3 * FALL, 0.9 + 9 * np.roll(FALL, 40)),
+            None,
+            "sick",
+            ["loss-diverged"],
+            id="thrown out",
+        ),
+        pytest.param(
             1.6 + 0.7 * FALL**2 + 0.01 * WOBBLE[0], None, "sick", ["loss-plateau"], id="a high shelf"
         ),
         pytest.param(0.05 + 2 * FALL, 0.4 + 2 * FALL + EPOCHS / 80, "sick", ["overfitting"], id="turns up"),

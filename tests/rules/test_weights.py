@@ -142,3 +142,29 @@ def test_a_fresh_model_gets_notes_and_no_complaint_about_training(cli):
     assert "time scale of 1." in " ".join(result.out.split())
     assert "recurrent-init" in result.out
     assert "note " not in cli("check-init", "--model", "samples.train:Classifier").out
+
+
+@pytest.mark.parametrize("order", ["iofg", "ifog", "igfo"])
+def test_plain_sgd_shows_the_candidate_as_the_slice_that_moved(order):
+    model, (x, y) = Net(hidden=48), classes(2000)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for rows in torch.randint(len(x), (100, 48)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    assert faults(examine(model)) == []
+    assert order in examine(stored_as(model, order)).findings[0].evidence["orders"]
+
+
+def test_chrono_biases_in_a_foreign_order_are_no_misplaced_bias():
+    model = fit(chrono(), *classes(), steps=5, rate=0.01)
+    assert faults(examine(stored_as(model, "iofg")))[0] == "gate-order"
+
+
+def test_a_bias_missed_in_another_module_is_a_note():
+    model = nn.ModuleList(
+        [fit(each, *classes(), steps=60, rate=0.01).lstm for each in (filled(FORGET), Net())]
+    )
+    assert [(f.rule, f.severity, f.where) for f in examine(model).findings] == [
+        ("partial-forget-bias", "note", "1.l0")
+    ]
