@@ -42,8 +42,8 @@ class Subject:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        if self.module is not None and (found := layers_in(self.module)):
-            return found
+        if self._live_layers:
+            return self._live_layers
         if self.checkpoint and (found := layers_of(self.checkpoint)):
             return found
         unread = self.checkpoint.unexamined if self.checkpoint else {}
@@ -52,9 +52,13 @@ class Subject:
         raise NoRecurrentLayer(f"{self.source}: no LSTM, GRU or RNN layer was found in it")
 
     @cached_property
+    def _live_layers(self) -> list[Layer]:
+        return [] if self.module is None else layers_in(self.module)
+
+    @property
     def own(self) -> bool:
         """Whether the user's own module can be traced. Hand-written cells are rebuilt from their weights."""
-        return self.module is not None and bool(layers_in(self.module))
+        return bool(self._live_layers)
 
     @property
     def expects(self) -> Expects:

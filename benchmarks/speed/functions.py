@@ -41,12 +41,16 @@ TUNED = [
     Shape(128, 80, 300, 1, 512),
     Shape(300, 120, 20, 2, 96, "ragged bidirectional GRU"),
     Shape(32, 50, 4, 1, 16),
-]
-# Timed only after the schedules' constants were set.
-UNTUNED = [
     Shape(1000, 100, 10, 2, 100),
     Shape(4, 5000, 6, 2, 48),
     Shape(200, 400, 50, 1, 128, "ragged"),
+]
+# Timed only after the schedules' constants were set.
+UNTUNED = [
+    Shape(800, 60, 24, 1, 80),
+    Shape(48, 700, 3, 2, 40, "GRU"),
+    Shape(350, 150, 64, 1, 72, "ragged bidirectional"),
+    Shape(2, 8000, 12, 1, 64),
 ]
 
 

@@ -108,7 +108,7 @@ class Data:
             return torch.from_numpy(part.copy() if copy and np.may_share_memory(part, array) else part)
 
         lengths = take(self.lengths)
-        real = torch.arange(self.steps) < lengths[:, None]
+        real = torch.from_numpy(np.arange(self.steps) < lengths.numpy()[:, None])
         return Batch(
             take(self.x),
             lengths,

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lstmdoctor.load.layers import Layer
+
+# Weights. From here on oneDNN, through the operator that torch.compile uses, multiplies a fifth faster.
+ONEDNN_FROM = 300_000
 
 
 class Steps(NamedTuple):
@@ -41,16 +44,27 @@ class Equations:
         weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1)
         layer.sliced(weight)[layer.cell.slices.index("candidate")] *= -2
         self.weight = weight.T
-        # oneDNN multiplies large matrices a fifth faster than the default, which pays for converting to it.
-        large = (
-            weight.numel() >= 300_000 and weight.dtype == torch.float32 and weight.is_cpu and self.count == 4
-        )
-        self.onednn_weight = weight.to_mkldnn() if large and torch.backends.mkldnn.is_available() else None
+        large = weight.numel() >= ONEDNN_FROM and weight.dtype == torch.float32 and weight.is_cpu
+        fused = large and self.count == 4 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        self.onednn_weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128) if fused else None
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         """PyTorch's kernel for a whole sequence."""
         return torch.rnn_relu if self.layer.variant == "relu" else torch.rnn_tanh
+
+    def steps_through(self, rows: int) -> bool:
+        """Whether stepping beats replaying."""
+        return self.native is None or (
+            self.weight.is_cpu and rows * self.weight.numel() >= self.stepping_from
+        )
+
+    def run_native(self, x: Tensor, h: Tensor, c: Tensor, out: Tensor) -> None:
+        """Fills `out` with every h."""
+        layer, h = self.layer, h.contiguous()
+        assert self.native is not None
+        state, weights = (h, c) if self.count == 4 else h, list(layer.tensors.values())
+        out.copy_(self.native(x, state, weights, layer.bias_ih is not None, 1, 0.0, False, False, False)[0])
 
     def candidate(self, held: Tensor, out: Tensor) -> Tensor:
         return torch.add(self.one, held, alpha=-2, out=out)
@@ -58,7 +72,8 @@ class Equations:
     def activate(self, inputs: Tensor, slices: Tensor) -> None:
         """Fills `slices` from rows of [x, 1, h]."""
         if self.onednn_weight is not None and len(inputs) >= 64:
-            torch.sigmoid(nn.functional.linear(inputs.to_mkldnn(), self.onednn_weight).to_dense(), out=slices)
+            product = torch.ops.mkldnn._linear_pointwise(inputs, self.onednn_weight, None, "none", [], "")
+            torch.sigmoid(product, out=slices)
         elif self.layer.variant == "relu":
             torch.mm(inputs, self.weight, out=slices).clamp_max_(0).mul_(0.25).add_(0.5)
         else:

@@ -37,7 +37,7 @@ def main_pass(exam: Exam) -> MainPass:
         hidden, last_cell = tallies.observe(sweep, x, h, c)
         if done < MOST:
             final, kept = (
-                hidden[last_real(sweep.real.T), torch.arange(len(h))],
+                sweep.at(hidden, last_real(sweep.real.T)),
                 finals.setdefault(sweep.layer.name, []),
             )
             order = slice(None) if sweep.unsort is None else sweep.unsort

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,22 +13,25 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from lstmdoctor.load.layers import Layer, module_layers
 from lstmdoctor.measure.capture import Call, intercept
 from lstmdoctor.measure.equations import Equations, equations_for
-from lstmdoctor.measure.schedules import OnBlock, run_layer
+from lstmdoctor.measure.schedules import SHARED_FROM, Course, OnBlock, run_layer, zeros
+from lstmdoctor.measure.workers import cores
 
 
 @dataclass
 class Sweep:
-    """One layer's pass over one call. Time is first, and runs in the order in which the layer reads."""
+    """One layer's pass over one call. Time is first.
+
+    The masks run in the order in which the layer reads, and its input and output in the model's.
+    """
 
     equations: Equations
-    lengths: list[int]  # the steps computed for each row, in falling order
+    course: Course
     real: Tensor  # (T, N) bool
     step: Tensor  # (T, N): the distance from the sequence's first real step
     continues: bool  # whether it takes up where the module's previous call left off
     packed: bool
-    turn: Callable[[Tensor], Tensor]  # between the model's time order and the layer's, either way
     unsort: Tensor | None  # restores the order of the rows before packing
-    needed: bool  # whether anything reads the layer's output
+    output: Tensor | None  # (T, N, size): where the layer's output goes, if anything reads it
 
     @property
     def layer(self) -> Layer:
@@ -37,11 +40,21 @@ class Sweep:
     def run(
         self, x: Tensor, h: Tensor, c: Tensor, on_block: OnBlock = lambda *_: None
     ) -> tuple[Tensor, Tensor]:
-        return run_layer(self.equations, x, h, c, self.lengths, on_block, self.needed)
+        """The output, and each row's last c."""
+        last_cell = run_layer(self.equations, self.course, x, h, c, on_block, self.output)
+        return x[:0] if self.output is None else self.output, last_cell
+
+    def turn(self, values: Tensor) -> Tensor:
+        """Between the model's time order and the layer's, either way."""
+        return _turned(values, self.course.order)
+
+    def at(self, hidden: Tensor, steps: Tensor) -> Tensor:
+        """Each row's output at one of the layer's steps."""
+        rows, order = torch.arange(len(steps), device=steps.device), self.course.order
+        return hidden[steps if order is None else order[steps, rows], rows]
 
     def as_given(self, values: Tensor) -> Tensor:
-        """(T, N, ...) in the layer's order as (N, T, ...) in the model's."""
-        values = self.turn(values)
+        """(T, N, ...) as (N, T, ...), with the rows as they were before packing."""
         return (values if self.unsort is None else values[:, self.unsort]).transpose(0, 1)
 
 
@@ -108,46 +121,57 @@ class Replayer:
         answer: bool = True,
     ) -> tuple[Tensor, list[Tensor]]:
         """Runs each layer over (T, N, D) and, if it must `answer`, returns the output and final states."""
-        layers, (steps, rows) = self.equations(name, module), x.shape[:2]
-        first = layers[0].layer
-        x = x.to(first.weight_ih.dtype)
-        initial = [x.new_zeros(len(layers), rows, size) for size in (first.output_size, first.hidden_size)]
-        for slot, state in enumerate(states):
-            state = state.to(x.dtype).reshape(len(layers), rows, -1)
-            initial[slot] = state if sort is None else state[:, sort]
+        layers, (steps, rows), threads = self.equations(name, module), x.shape[:2], torch.get_num_threads()
+        first, last = layers[0].layer, layers[-1].layer
+        # PyTorch's own threads spin for some milliseconds after any job, and would hold up ours.
+        with cores(1 if x.is_cpu and steps * rows * len(first.weight_ih) >= SHARED_FROM else threads):
+            x = x.to(first.weight_ih.dtype)
+            initial = [
+                x.new_zeros(len(layers), rows, size) for size in (first.output_size, first.hidden_size)
+            ]
+            for slot, state in enumerate(states):
+                state = state.to(x.dtype).reshape(len(layers), rows, -1)
+                initial[slot] = state if sort is None else state[:, sort]
+            offset, continues = self._follow(module, steps, initial[0] if states else None, rows)
+            real, step = (part.to(x.device) for part in self._place(lengths, offset, steps, packed))
+            ends, listed = (lengths - 1).to(x.device), lengths.tolist()
+            orders = [None, _reversal(steps, ends)] if last.reverse else [None]
 
-        offset, rows_before = self.done.get(module, (0, 0))
-        continues = rows == rows_before and bool(states)
-        if continues and self.real is not None and len(self.real) != rows:  # one sequence after another
-            continues = steps == 1 and bool(initial[0].any())
-        offset = offset if continues else 0
-        self.done[module] = offset + steps, rows
-        real, step = (part.to(x.device) for part in self._place(lengths, offset, steps, packed))
-        ends, every_row = (lengths - 1).to(x.device), torch.arange(rows, device=x.device)
-        backwards = _reversal(steps, ends) if packed and layers[-1].layer.reverse else None
-
-        finals, outputs = [], []
-        for index, equations in enumerate(layers):
-            turn = partial(_reverse, places=backwards) if equations.layer.reverse else _same
-            needed = answer or equations.layer.index < layers[-1].layer.index
-            sweep = Sweep(
-                equations, lengths.tolist(), turn(real), turn(step), continues, packed, turn, unsort, needed
-            )
-            hidden, last_cell = self.observe(sweep, turn(x), initial[0][index], initial[1][index])
-            if answer:
-                finals.append((hidden[ends, every_row], last_cell))
-            if needed:
-                outputs.append(turn(hidden))
-                if index + 1 == len(layers) or not layers[index + 1].layer.reverse:
-                    x, outputs = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), []
+            finals = []
+            for start in range(0, len(layers), len(orders)):
+                needed, outputs = answer or start + len(orders) < len(layers), []
+                joined = zeros(x, steps * needed, rows, len(orders) * first.output_size)
+                for index, (order, part) in enumerate(
+                    zip(orders, joined.chunk(len(orders), 2), strict=True), start
+                ):
+                    course, masks = (
+                        Course(listed, order, threads),
+                        (_turned(real, order), _turned(step, order)),
+                    )
+                    sweep = Sweep(
+                        layers[index], course, *masks, continues, packed, unsort, part if needed else None
+                    )
+                    hidden, last_cell = self.observe(sweep, x, initial[0][index], initial[1][index])
+                    finals += [(sweep.at(hidden, ends), last_cell)] if answer else []
+                    outputs.append(hidden)
+                x = torch.cat(outputs, -1) if outputs[0].requires_grad else joined
 
         final = [torch.stack(part) for part in zip(*finals, strict=True)][: 1 + (first.cell.kind == "lstm")]
         return x, final if unsort is None else [state[:, unsort] for state in final]
 
+    def _follow(self, module: nn.Module, steps: int, h: Tensor | None, rows: int) -> tuple[int, bool]:
+        """The steps that came before this call, and whether it takes up the module's previous one."""
+        offset, rows_before = self.done.get(module, (0, 0))
+        continues = rows == rows_before and h is not None
+        if continues and self.real is not None and len(self.real) != rows:  # one sequence after another
+            continues = steps == 1 and h is not None and bool(h.any())
+        self.done[module] = offset * continues + steps, rows
+        return offset * continues, continues
+
     def _place(self, lengths: Tensor, offset: int, steps: int, packed: bool) -> tuple[Tensor, Tensor]:
         """Which of a call's (T, N) positions are real, and how far into its sequence each one is."""
         rows, at, known = len(lengths), torch.arange(steps)[:, None], self.real
-        if packed or known is None or bool(known.all()):
+        if packed or known is None or known.numpy().all():
             return at < lengths, (at + offset).expand(steps, rows)
         if known.shape == (steps, rows) and steps != rows:  # the module takes the batch for time
             return known, at.expand(steps, rows)
@@ -171,26 +195,18 @@ def replaying(
         yield replayer
 
 
-def _same(values: Tensor) -> Tensor:
-    return values
-
-
 def _parts(state: Any) -> Sequence[Tensor]:
     return [] if state is None else [state] if isinstance(state, Tensor) else state
 
 
 def _reversal(steps: int, ends: Tensor) -> Tensor:
-    """The flat (T, N) places that turn each row round within its own length."""
+    """The (T, N) steps that turn each row round within its own length."""
     at = torch.arange(steps, device=ends.device)[:, None]
-    return (
-        torch.where(at <= ends, ends - at, at) * len(ends) + torch.arange(len(ends), device=ends.device)
-    ).flatten()
+    return torch.where(at <= ends, ends - at, at)
 
 
-def _reverse(values: Tensor, places: Tensor | None) -> Tensor:
-    return (
-        values.flip(0) if places is None else values.flatten(0, 1).index_select(0, places).view(values.shape)
-    )
+def _turned(values: Tensor, order: Tensor | None) -> Tensor:
+    return values if order is None else values[order, torch.arange(order.shape[1], device=order.device)]
 
 
 def _time_first(call: Call) -> tuple[Tensor, Tensor]:

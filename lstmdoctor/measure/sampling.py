@@ -14,6 +14,7 @@ from lstmdoctor.options import SEED, Options
 FEWEST, MOST = 64, 2000  # sequences in a default sample
 _WORK = 3e10  # multiply-adds for one pass over a default sample: a fraction of a second on a CPU
 _BATCH_VALUES = 2**24
+_STEP_VALUES = 2**18  # gate values in one step of a batch, so that they stay in cache
 
 
 def cost(data: Data, layers: list[Layer]) -> int:
@@ -35,10 +36,11 @@ def draw(data: Data, layers: list[Layer], options: Options) -> np.ndarray:
 
 
 def batch_size(data: Data, layers: list[Layer], model: nn.Module | None) -> int:
+    most = max(512, _STEP_VALUES // max(len(layer.weight_ih) for layer in layers))
     widths = [data.x[0, 0].size, *(layer.hidden_size for layer in layers)]
     if model is not None and (data.y is None or data.y.shape[1:2] == (data.steps,)):
         widths += [module.out_features for module in model.modules() if isinstance(module, nn.Linear)]
-    return int(np.clip(_BATCH_VALUES // (data.steps * max(widths)), 2, 512))
+    return int(np.clip(_BATCH_VALUES // (data.steps * max(widths)), 2, min(most, MOST)))
 
 
 def split(data: Data, rows: np.ndarray, layers: list[Layer], model: nn.Module | None) -> list[np.ndarray]:

@@ -2,23 +2,33 @@
 
 Two schedules fill a block. Stepping does each matmul once, and wins on wide batches on a CPU. Replaying lets
 PyTorch's kernel find every h and then gets all gates at once, and wins on long thin batches and on a GPU.
+On a CPU with a few cores, each takes its own share of the rows through either.
 """
 
 import math
 import warnings
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lstmdoctor.measure.equations import Equations, LSTMEquations, Steps
+from lstmdoctor.measure.workers import side_by_side
 
-BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**19
 GPU_BLOCK_VALUES = 2**25
+# Only one thread at a time runs Python, so each one's step must take longer the more there are.
+STEP_WORK = 600_000  # multiply-adds, times the threads squared
+SHARED_FROM = 2**20  # gate values in a layer; fewer do not pay for waking a thread
+_MOST_THREADS = 8
 
-OnBlock = Callable[[int, Steps], None]  # takes the block's first step; the buffers are reused afterwards
+# Takes a block's steps and rows. It may be called from several threads at once, for different rows.
+# The buffers are reused afterwards.
+OnBlock = Callable[[slice, slice, Steps], None]
+Calls = Iterator[Callable[[], object]]
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:
@@ -29,97 +39,145 @@ def zeros(like: Tensor, *shape: int) -> Tensor:
 
 
 class Block:
-    """The buffers for some steps of some rows."""
+    """The buffers for some steps of some rows, and the calls that fill them.
 
-    def __init__(self, equations: Equations, steps: int, rows: int) -> None:
+    Views cost as much as small operations, so the calls are laid out once for all blocks of one shape.
+    """
+
+    def __init__(self, equations: Equations, steps: int, rows: int, stepping: bool) -> None:
         layer, like = equations.layer, equations.weight
-        self.equations, self.shape = equations, (steps, rows)
-        self.inputs = like.new_empty(steps + 1, rows, len(like))
-        self.x, ones, self.h = self.inputs.split([layer.input_size, 1, layer.output_size], 2)
+        self.equations, self.rows = equations, rows
+        inputs = like.new_empty(steps + 1, rows, len(like))
+        x, ones, self.h = inputs.split([layer.input_size, 1, layer.output_size], 2)
         ones.fill_(1)
-        self.slices, self.c = (
+        slices, self.c = (
             like.new_empty(steps, rows, like.shape[1]),
             like.new_empty(steps + 1, rows, equations.size),
         )
+        self.steps = Steps(slices, self.c[1:] if equations.count == 4 else None, self.h[1:])
+        self.given = x[:-1], self.h[0], self.c[0]
+        self.calls = list(
+            (self._stepping if stepping or steps == 1 else self._replaying)(inputs[:-1], slices)
+        )
 
-    def fill(self, x: Tensor, h: Tensor, c: Tensor) -> None:
-        equations, (steps, rows) = self.equations, self.shape
-        self.x[:-1], self.h[0], self.c[0] = x, h, c
-        wide = x.device.type == "cpu" and rows * equations.weight.numel() >= equations.stepping_from
-        if wide or steps == 1 or equations.native is None:
-            for inputs, slices, parts, *states in self._by_step:
-                equations.activate(inputs, slices)
-                equations.advance(parts, *states)
-        else:
-            self._replay(x, equations.native)
+    def fill(self, *given: Tensor) -> None:
+        """From x, and the h and c before it."""
+        for buffer, values in zip(self.given, given, strict=True):
+            buffer.copy_(values)
+        for call in self.calls:
+            call()
 
-    @cached_property
-    def _by_step(self) -> list[tuple]:
-        """Views cost as much as small operations, so they are made once for all blocks of one shape."""
-        h, c = self.h.unbind(), self.c.unbind()
-        parts = zip(*(part.unbind() for part in self.slices.chunk(self.equations.count, 2)), strict=True)
-        return list(zip(self.inputs, self.slices, parts, h, c, h[1:], c[1:], strict=False))
+    def _stepping(self, inputs: Tensor, slices: Tensor) -> Calls:
+        equations, h, c = self.equations, self.h.unbind(), self.c.unbind()
+        parts = zip(*(part.unbind() for part in slices.chunk(equations.count, 2)), strict=True)
+        for given, whole, *operands in zip(inputs, slices, parts, h, c, h[1:], c[1:], strict=False):
+            yield partial(equations.activate, given, whole)
+            yield partial(equations.advance, *operands)
 
-    def _replay(self, x: Tensor, native: Callable[..., tuple[Tensor, ...]]) -> None:
-        layer, is_lstm = self.equations.layer, isinstance(self.equations, LSTMEquations)
-        h = self.h[:1].contiguous()
-        with warnings.catch_warnings(action="ignore"):  # about weight layout, which the user cannot act on
-            weights, biased = list(layer.tensors.values()), layer.bias_ih is not None
-            state = (h, self.c[:1]) if is_lstm else h
-            self.h[1:] = native(x, state, weights, biased, 1, 0.0, False, False, False)[0]
-        self.equations.activate(self.inputs[:-1].flatten(0, 1), self.slices.flatten(0, 1))
-        if is_lstm:
-            i, f, g, _ = self.slices.chunk(4, -1)
-            scan(f, LSTMEquations.written(i, g, self.c[1:]), self.c[0])
+    def _replaying(self, inputs: Tensor, slices: Tensor) -> Calls:
+        x, h, c = self.given
+        yield partial(self.equations.run_native, x, h[None], c[None], self.steps.hidden)
+        yield partial(self.equations.activate, inputs.flatten(0, 1), slices.flatten(0, 1))
+        if self.steps.cell is not None:
+            i, f, g, _ = slices.chunk(4, -1)
+            yield partial(LSTMEquations.written, i, g, self.steps.cell)
+            yield from _scan(f, self.steps.cell, c)
+
+
+class Course(NamedTuple):
+    """How one layer goes over one batch."""
+
+    lengths: list[int]  # the steps computed for each row, in falling order
+    order: Tensor | None  # (T, N), for a reverse layer: the model's step for each of the layer's
+    threads: int
 
 
 def run_layer(
-    equations: Equations, x: Tensor, h: Tensor, c: Tensor, lengths: list[int], on_block: OnBlock, keep: bool
-) -> tuple[Tensor, Tensor]:
-    """Returns every h as (T, N, size), unless nothing needs to `keep` them, and each row's last c.
+    equations: Equations,
+    course: Course,
+    x: Tensor,
+    h: Tensor,
+    c: Tensor,
+    on_block: OnBlock,
+    hidden: Tensor | None,
+) -> Tensor:
+    """Fills `hidden`, (T, N, size), if it is given, and returns each row's last c.
 
-    `x` is (T, N, D), with `lengths` in falling order. A row is dropped from the first block past its end.
+    `x` is (T, N, D). Blocks come in the layer's order of steps, and those beyond a row's end hold anything.
     """
-    total, rows = x.shape[:2]
-    values = BLOCK_VALUES if x.device.type == "cpu" else GPU_BLOCK_VALUES
-    span = min(total, max(1, values // (rows * equations.weight.shape[1])))
-    hidden, last_cell = zeros(x, total * keep, rows, h.shape[1]), torch.empty_like(c)
-    block = Block(equations, span, rows)
+    (lengths, order, threads), last_cell = course, torch.empty_like(c)
+    shares = _shares(equations, lengths, threads)
 
-    for start in range(0, lengths[0], span):
-        steps = min(span, lengths[0] - start)
-        block = block if block.shape == (steps, rows) else Block(equations, steps, rows)
-        block.fill(x[start : start + steps, :rows], h, c)
-        if keep:
-            hidden[start : start + steps, :rows] = block.h[1:]
-        on_block(start, Steps(block.slices, block.c[1:] if equations.count == 4 else None, block.h[1:]))
+    @torch.inference_mode()  # which also makes each operation cheaper to call
+    def run(rows: slice) -> None:
+        h_now, c_now = h[rows], c[rows]
+        for steps, block, ended in _blocks(equations, lengths[rows], len(shares)):
+            live = slice(rows.start, rows.start + block.rows * rows.step, rows.step)
+            at = (
+                (steps, live)
+                if order is None
+                else (order[steps, live], torch.arange(len(h), device=h.device)[live])
+            )
+            block.fill(x[at], h_now[: block.rows], c_now[: block.rows])
+            h_now, c_now = block.h[-1], block.c[-1]
+            if ends := lengths[rows][ended]:
+                last_cell[rows][ended] = block.c[
+                    torch.tensor(ends) - steps.start, torch.arange(ended.start, ended.stop)
+                ]
+            if hidden is not None:
+                hidden[at] = block.steps.hidden
+            on_block(steps, live, block.steps)
 
-        ended = rows
-        while rows and lengths[rows - 1] <= start + steps:
-            rows -= 1
-        if rows < ended:
-            last_cell[rows:ended] = block.c[
-                torch.tensor(lengths[rows:ended]) - start, torch.arange(rows, ended)
-            ]
-        h, c = block.h[-1, :rows], block.c[-1, :rows]
-    return hidden, last_cell
+    # The warnings are about weight layout, which the user cannot act on.
+    with warnings.catch_warnings(action="ignore"), torch.autocast(x.device.type, enabled=False):
+        side_by_side(run, shares, threads)
+    return last_cell
 
 
-def scan(keep: Tensor, values: Tensor, first: Tensor) -> None:
+def _shares(equations: Equations, lengths: list[int], threads: int) -> list[slice]:
+    """The rows for each thread. Rows of different lengths are dealt out in turn."""
+    rows, weight = len(lengths), equations.weight
+    work = sum(lengths) / lengths[0] * weight.numel()  # of an average step
+    busy = work >= STEP_WORK * threads**2 or not equations.steps_through(rows)
+    large = sum(lengths) * weight.shape[1] >= SHARED_FROM
+    threads = threads if weight.is_cpu and busy and large and threads <= min(rows, _MOST_THREADS) else 1
+    if lengths[0] > lengths[-1]:
+        return [slice(first, rows, threads) for first in range(threads)]
+    return [slice(rows * i // threads, rows * (i + 1) // threads, 1) for i in range(threads)]
+
+
+def _blocks(equations: Equations, lengths: list[int], threads: int) -> Iterator[tuple[slice, Block, slice]]:
+    """Each stretch of steps, the block for it, and the rows that end in it. Those are dropped in bunches."""
+    live, total = len(lengths), lengths[0]
+    values = BLOCK_VALUES if equations.weight.is_cpu else GPU_BLOCK_VALUES
+    span = math.ceil(total / math.ceil(total * live * equations.weight.shape[1] / values))
+    block = None
+    for start in range(0, total, span):
+        stop, ending = min(start + span, total), live
+        if block is None or stop - start < span or 8 * live <= 7 * block.rows:
+            block = Block(equations, stop - start, live, equations.steps_through(live * threads))
+        while live and lengths[live - 1] <= stop:
+            live -= 1
+        yield slice(start, stop), block, slice(live, ending)
+
+
+def _scan(keep: Tensor, values: Tensor, first: Tensor) -> Calls:
     """Turns `values` into c_t = keep_t · c_{t−1} + values_t in place, in about 2√T vector operations."""
     span = math.isqrt(len(values))
     whole = len(values) // span * span if span > 3 else 0
     if whole:
         # Scan every chunk from zero at once, then add what each chunk inherits from the one before.
-        kept = keep[:whole].unflatten(0, (-1, span)).clone(memory_format=torch.contiguous_format)
-        chunks = values[:whole].unflatten(0, (-1, span))
+        keeps, chunks = keep[:whole].unflatten(0, (-1, span)), values[:whole].unflatten(0, (-1, span))
+        kept, inherited = chunks.new_empty(chunks.shape), chunks.new_empty(len(chunks), *first.shape)
         kept_at, value_at = kept.unbind(1), chunks.unbind(1)
+        yield partial(kept.copy_, keeps)
         for t in range(1, span):
-            value_at[t].addcmul_(kept_at[t], value_at[t - 1])
-            kept_at[t].mul_(kept_at[t - 1])
-        inherited = torch.cat([first[None], value_at[-1][:-1]])
-        scan(kept_at[-1][:-1], inherited[1:], first)
-        chunks.addcmul_(kept, inherited[:, None])
+            yield partial(value_at[t].addcmul_, kept_at[t], value_at[t - 1])
+            yield partial(kept_at[t].mul_, kept_at[t - 1])
+        yield partial(torch.cat, [first[None], value_at[-1][:-1]], out=inherited)
+        yield from _scan(kept_at[-1][:-1], inherited[1:], first)
+        yield partial(chunks.addcmul_, kept, inherited[:, None])
         first = values[whole - 1]
     for kept_now, value in zip(keep[whole:], values[whole:], strict=True):
-        first = value.addcmul_(kept_now, first)
+        yield partial(value.addcmul_, kept_now, first)
+        first = value

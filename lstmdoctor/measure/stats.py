@@ -1,5 +1,6 @@
 """Gate statistics that are folded in block by block, so that memory does not grow with the data."""
 
+import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,29 +54,31 @@ class Tally:
         # By unit: sums, squares, low, high. By step: each slice's sums and squares, h², any c², the count.
         self.by_unit = torch.zeros(4, len(layer.weight_ih), **self.precise)  # type: ignore[call-overload]
         self.by_step = torch.zeros(2 * self.count + 2 + (self.count == 4), 0, **self.precise)  # type: ignore[call-overload]
-        self.scratch = layer.weight_ih.new_empty(0)
+        self.scratch: dict[int, Tensor] = {}  # by thread
+        self.adding = threading.Lock()
 
     def observe(self, sweep: Sweep, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        missing = int(sweep.step.max()) + 1 - self.by_step.shape[1]
-        if missing > 0:
-            self.by_step = torch.nn.functional.pad(self.by_step, (0, missing))
         # Where all real rows of a step are equally far into their sequences, they can be summed at once.
-        step = sweep.step.masked_fill(~sweep.real, -1).amax(1)
-        abreast = len(h) > 1 and bool(((sweep.step == step[:, None]) | ~sweep.real).all())
+        step, abreast = sweep.step[:, 0], sweep.step.stride(1) == 0
+        if not abreast:
+            step = sweep.step.masked_fill(~sweep.real, -1).amax(1)
+            abreast = bool(((sweep.step == step[:, None]) | ~sweep.real).all())
+        if (missing := int(step.max()) + 1 - self.by_step.shape[1]) > 0:
+            self.by_step = torch.nn.functional.pad(self.by_step, (0, missing))
+        abreast &= len(h) > 1
         return sweep.run(x, h, c, partial(self.fold, sweep, step.clamp_min(0) if abreast else None))
 
-    def fold(self, sweep: Sweep, shared_step: Tensor | None, start: int, block: Steps) -> None:
+    def fold(self, sweep: Sweep, shared_step: Tensor | None, steps: slice, rows: slice, block: Steps) -> None:
         """Overwrites the block's slices."""
-        steps, rows = block.hidden.shape[:2]
-        real, values = sweep.real[start : start + steps, :rows], block.slices
+        real, values = sweep.real[steps, rows], block.slices
         states = [block.hidden] if block.cell is None else [block.hidden, block.cell]
         sizes = torch.stack([*(torch.linalg.vector_norm(state, dim=2) for state in states), real]).square_()
         if not bool(real.all()):
             values.flatten(0, 1).index_fill_(0, (~real).flatten().nonzero()[:, 0], 0.5)  # counts for nothing
             sizes.masked_fill_(~real, 0)
-        if len(self.scratch) < values.numel():
-            self.scratch = values.new_empty(values.numel())
-        scratch = self.scratch[: values.numel()].view_as(values)
+        if len(self.scratch.get(thread := threading.get_ident(), ())) < values.numel():
+            self.scratch[thread] = values.new_empty(values.numel())
+        scratch = self.scratch[thread][: values.numel()].view_as(values)
 
         # Comparing into a float buffer and summing that is several times faster than summing booleans.
         low, high = (
@@ -84,27 +87,31 @@ class Tally:
         )
         centred = values.sub_(0.5)  # so that squares keep the spread of a flat gate
         if shared_step is None:
-            step, sizes = sweep.step[start : start + steps, :rows].clamp_min(0).flatten(), sizes.flatten(1)
+            step, sizes = sweep.step[steps, rows].clamp_min(0).flatten(), sizes.flatten(1)
             moments = [centred.flatten(0, 1), torch.mul(centred, centred, out=scratch).flatten(0, 1)]
         else:
-            step, sizes = shared_step[start : start + steps], sizes.sum(2)
+            step, sizes = shared_step[steps], sizes.sum(2)
             moments = [centred.sum(1), centred.mul_(centred).sum(1)]
-        self.by_unit += torch.stack([*(moment.sum(0) for moment in moments), low, high])
+        by_unit = torch.stack([*(moment.sum(0) for moment in moments), low, high])
         by_step = torch.cat([*(moment.unflatten(1, (self.count, -1)).sum(2).T for moment in moments), sizes])
-        self.by_step.scatter_add_(1, step.expand_as(by_step), by_step.to(self.by_step.dtype))
+        with self.adding:
+            self.by_unit += by_unit
+            self.by_step.scatter_add_(1, step.expand_as(by_step), by_step.to(self.by_step.dtype))
 
     def stats(self) -> Stats:
-        layer, reached = self.layer, self.by_step[-1]
-        total = int(reached.sum())
-        by_unit = (self.by_unit / total).unflatten(1, (self.count, -1))
+        layer, count, reached = self.layer, self.count, self.by_step[-1]
+        total, candidate = int(reached.sum()), layer.cell.slices.index("candidate")
+        by_unit = (self.by_unit / total).unflatten(1, (count, -1))
         by_step = self.by_step / (reached * layer.hidden_size)
-        gates = {}
-        for slot, name in enumerate(layer.cell.slices):
-            mean, std = _moments(name, by_unit[0, slot], by_unit[1, slot])
-            step_moments = _moments(name, by_step[slot], by_step[self.count + slot])
-            closed, opened = by_unit[[3, 2] if name == "candidate" else [2, 3], slot].float()
-            gates[name] = GateStats(mean, std, closed, opened, *step_moments)
-        hidden = (by_step[2 * self.count] * layer.hidden_size / layer.output_size).sqrt().float()
+        shares = by_unit[2:].float()
+        shares[:, candidate] = shares[:, candidate].flip(0)
+        columns = (
+            *_moments(by_unit[0], by_unit[1], candidate),
+            *shares,
+            *_moments(by_step[:count], by_step[count : 2 * count], candidate),
+        )
+        gates = {name: GateStats(*values) for name, *values in zip(layer.cell.slices, *columns, strict=True)}
+        hidden = (by_step[2 * count] * (layer.hidden_size / layer.output_size)).sqrt().float()
         cell = by_step[-2].sqrt().float() if layer.cell.kind == "lstm" else None
         return Stats(gates, hidden, cell, total, reached.long())
 
@@ -121,8 +128,9 @@ class Tallies(dict[str, Tally]):
         return {name: tally.stats() for name, tally in self.items()}
 
 
-def _moments(name: str, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and std in the slice's own range, from the moments about 0.5 of the values as they are held."""
-    std = (square - mean * mean).clamp_min(0).sqrt()
-    mean, std = (-2 * mean, 2 * std) if name == "candidate" else (mean + 0.5, std)
-    return mean.float(), std.float()
+def _moments(mean: Tensor, square: Tensor, candidate: int) -> Tensor:
+    """Mean and std in each slice's own range, from the moments about 0.5 of the values as they are held."""
+    moments = torch.stack([mean + 0.5, square.addcmul(mean, mean, value=-1).clamp_min_(0).sqrt_()])
+    moments[0, candidate] = -mean[candidate]
+    moments[:, candidate] *= 2
+    return moments.float()

@@ -88,7 +88,7 @@ class Recorder(dict[str, Recording]):
         layer = sweep.layer
         use = self.uses[layer.name] = self.uses.get(layer.name, 0) + (not sweep.continues)
         recording = self.setdefault(layer.name if use == 1 else f"{layer.name}#{use}", Recording(layer))
-        piece = {"real": sweep.as_given(sweep.real)}
+        piece = {"real": sweep.as_given(sweep.turn(sweep.real))}
         if self.with_inputs:
             piece["x"] = sweep.as_given(x.detach())
         recording.sweeps.append(sweep)
@@ -107,15 +107,14 @@ def _record(sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Ten
     places = _places(sweep).masked_fill(~sweep.real & sweep.packed, rows * total)
     candidate = layer.cell.slices.index("candidate")
 
-    def keep(start: int, block: Steps) -> None:
+    def keep(steps: slice, live: slice, block: Steps) -> None:
         held = block.slices.unflatten(2, (-1, layer.hidden_size))[:, :, candidate]
         sweep.equations.candidate(held, held)
-        at = places[start : start + len(block.hidden), : block.hidden.shape[1]].flatten()
         for whole, part in zip(kept, block, strict=True):
             if part is not None and (sweep.packed or layer.reverse):
-                whole.index_copy_(0, at, part.flatten(0, 1))
+                whole.index_copy_(0, places[steps, live].flatten(), part.flatten(0, 1))
             elif part is not None:
-                whole[start * rows : start * rows + len(at)].view_as(part).copy_(part)
+                whole[:-1].unflatten(0, (total, rows))[steps, live] = part
 
     result = sweep.run(x, h, c, keep)
     slices, cell, hidden = (values[:-1].unflatten(0, (total, rows)).transpose(0, 1) for values in kept)
@@ -140,7 +139,8 @@ class _Replayed(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         """`anchor` asks for a backward pass even where nothing before the layer needs a gradient."""
         context.kept = sweep, piece, h.detach().clone(), c.detach().clone()
-        return _record(sweep, piece, x, h, c)
+        hidden, last_cell = _record(sweep, piece, x, h, c)
+        return hidden.clone(), last_cell  # the other direction writes to the same buffer
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,12 +148,12 @@ class _Replayed(torch.autograd.Function):
         places = _places(sweep)
         slices, cell, hidden = (piece[name].transpose(0, 1).flatten(0, 1)[places] for name in Steps._fields)
         steps = Steps(slices, cell if cell.numel() else None, hidden)
-        from_outside, from_last_cell = seeds
+        from_outside, from_last_cell = sweep.turn(seeds[0]), seeds[1]
         h_before = torch.cat([h[None], steps.hidden[:-1]])
         c_before = c if steps.cell is None else torch.cat([c[None], steps.cell[:-1]])
         step_back = sweep.equations.backward(steps, h_before, c_before)
-        last_steps = torch.tensor(sweep.lengths, device=h.device) - 1
-        ends = set(sweep.lengths)
+        last_steps = torch.tensor(sweep.course.lengths, device=h.device) - 1
+        ends = set(sweep.course.lengths)
 
         to_slices, to_hidden = torch.empty_like(steps.slices), from_outside.clone()
         to_cell = c.new_empty(len(to_hidden), *c.shape)
@@ -166,8 +166,8 @@ class _Replayed(torch.autograd.Function):
         read = _size(from_outside)
         read[last_steps, torch.arange(len(h), device=h.device)] += _size(from_last_cell)
         sizes = {"read": read, "hidden_gradient": _size(to_hidden), "cell_gradient": _size(to_cell)}
-        piece.update({name: sweep.as_given(values) for name, values in sizes.items()})
-        to_input = to_slices @ sweep.layer.weight_ih if context.needs_input_grad[2] else None
+        piece.update({name: sweep.as_given(sweep.turn(values)) for name, values in sizes.items()})
+        to_input = sweep.turn(to_slices @ sweep.layer.weight_ih) if context.needs_input_grad[2] else None
         return None, None, to_input, dh, dc, None
 
 

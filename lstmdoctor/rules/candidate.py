@@ -30,7 +30,7 @@ def candidate_odds(module: Sequence[Weights]) -> np.ndarray:
     odds = np.zeros(len(module[0].layer.cell.slices))
     for weights in telling:
         odds += _layer_odds(weights, with_biases) / math.sqrt(len(telling))  # layers learn alike
-    for slot in {chrono_slot(weights) for weights in module} - {None}:
+    for slot in set(filter(None, map(chrono_slot, module))):
         odds[[0, slot]] -= _CERTAIN
     return odds
 

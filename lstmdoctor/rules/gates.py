@@ -77,7 +77,7 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
 
 
 def _lower_rate(growth: float) -> str:
-    """Weights swell roughly in proportion to the rate, and are about twice their default size at a good one."""
+    """Weights swell roughly in proportion to the rate; a good one about doubles them."""
     factor = next(factor for factor in (1000, 300, 100, 30, 10) if factor <= max(10, growth))
     return (
         f"The learning rate was too high. Divide it by {factor} (Adam usually wants 0.001), clip the "

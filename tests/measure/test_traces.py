@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -12,16 +14,20 @@ from lstmdoctor.measure import schedules
 from lstmdoctor.measure.equations import Equations, LSTMEquations
 from lstmdoctor.measure.replay import replaying
 from lstmdoctor.measure.traces import Recorder
+from lstmdoctor.measure.workers import cores
 from tests.measure import reference_lstm
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
-@pytest.fixture(params=["stepping", "replaying"], scope="module", autouse=True)
+@pytest.fixture(params=product(["stepping", "replaying"], [1, 3]), ids=str, scope="module", autouse=True)
 def schedule(request):
-    with pytest.MonkeyPatch.context() as patch:
+    way, threads = request.param
+    with pytest.MonkeyPatch.context() as patch, cores(threads):
+        patch.setattr(schedules, "SHARED_FROM", 0)
+        patch.setattr(schedules, "STEP_WORK", 0)
         for equations in (Equations, LSTMEquations):
-            patch.setattr(equations, "stepping_from", 0 if request.param == "stepping" else float("inf"))
+            patch.setattr(equations, "stepping_from", 0 if way == "stepping" else float("inf"))
         patch.setattr(schedules, "BLOCK_VALUES", 1500)  # several blocks, with rows ending inside them
         yield
 

@@ -106,7 +106,7 @@ WOBBLE = np.random.default_rng(0).normal(size=(2, 60))
         ),
         pytest.param(1 + 500 * FALL**5, 1 + 100 * FALL**5, "inconclusive", [], id="back from a blow-up"),
         pytest.param(
-            np.where(EPOCHS < 40, 0.4 + 0.3 * FALL, 0.9 + 9 * np.roll(FALL, 40)),
+            np.where(EPOCHS < 40, 0.4 + 0.3 * FALL, 0.8 + 9 * np.roll(FALL, 40)),
             None,
             "sick",
             ["loss-diverged"],

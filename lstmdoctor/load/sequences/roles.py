@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 
@@ -94,6 +95,7 @@ def is_binary(column: Column) -> bool:
     return is_numeric(column) and all(((row == 0) | (row == 1)).all() for row in rows)
 
 
+@lru_cache
 def _split(name: str) -> tuple[str, str]:
     for split in filter(None, SPLITS):
         match = re.fullmatch(rf"(.*?)[\W_]*{split}[\W_]*(.*)", name, re.IGNORECASE)
@@ -108,6 +110,7 @@ def _key(name: str) -> str:
     return key if key == "series" else key.removesuffix("s")
 
 
+@lru_cache
 def _role(name: str) -> str | None:
     key = _key(name)
     return next((role for role, spellings in SPELLINGS.items() if key in spellings.split()), None)
