@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lstmdoctor.errors import Unavailable
+from lstmdoctor.measure import sampling
 from lstmdoctor.measure.forecast import correlation
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Head:
 
 
 def follow_head(exam: Exam) -> Head:
-    _, batch = next(exam.batches(exam.rows[:64]))
+    _, batch = next(exam.batches(exam.rows[: sampling.affordable(exam.data, exam.layers, 0.1, 16, 64)]))
     seen: list[tuple[str, nn.Linear, Tensor, Tensor]] = []
 
     def keep(name: str, module: nn.Linear, arguments: tuple[Any, ...], output: Tensor) -> None:

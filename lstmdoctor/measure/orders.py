@@ -62,7 +62,19 @@ def trials(exam: Exam, modules: list[str], readings: list[Reading], any_scale: b
         compared = answers.rescaled() if any_scale and problem.kind == "regression" else answers
         return Trial(reading, compared, skill_of(answers, problem))
 
-    if affordable < _SCREENED and len(readings) > 2:  # a huge model: only the two likeliest get a full trial
-        readings = sorted(readings, key=lambda reading: trial(reading, _SCREENED).loss)[:2]
-    count = max(affordable, _FEWEST)
-    return Trials(trial(None, count), sorted((trial(each, count) for each in readings), key=lambda t: t.loss))
+    def tried(readings: list[Reading], count: int) -> Trials:
+        return Trials(
+            trial(None, count), sorted((trial(each, count) for each in readings), key=lambda t: t.loss)
+        )
+
+    if affordable < _SCREENED:  # a huge model: only the two likeliest get a full trial, if they show promise
+        screened = tried(readings, _SCREENED)
+        likeliest = screened.others[:2]
+        readings = [
+            t.reading
+            for t in likeliest
+            if t.reading and (t.loss < 0.8 * screened.as_is.loss or t.skill.gain > 0.5)
+        ]
+        if not readings:
+            return screened
+    return tried(readings, max(affordable, _FEWEST))

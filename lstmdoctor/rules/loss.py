@@ -125,7 +125,9 @@ def _is_stuck(run: Run, fall: float) -> bool:
 
 def _relapsed(loss: Shape) -> bool:
     """It learned and then lost it, which is divergence."""
-    return min(loss.start, loss.end) - loss.best > abs(loss.start) / 2
+    return min(loss.start, loss.end) - loss.best > abs(loss.start) / (
+        3 if loss.peak > 3 * abs(loss.start) else 2
+    )
 
 
 def _is_thrown_about(run: Run, swollen: bool) -> bool:

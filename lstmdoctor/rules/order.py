@@ -148,8 +148,10 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     best, as_is = trials.others[0], trials.as_is
     assert best.reading is not None
     order, offset = best.reading
-    as_framework = next(trial for trial in trials.others if trial.reading == (order, _offset(order)))
-    offset = offset if best.lead_over(as_framework) > limits["lead"] else _offset(order)
+    as_framework = next((trial for trial in trials.others if trial.reading == (order, _offset(order))), best)
+    offset = (
+        offset if as_framework is best or best.lead_over(as_framework) > limits["lead"] else _offset(order)
+    )
     agrees = (suspected and order in favoured) or _by_forget_bias(every, [own_order, order]) == [order]
     saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
     lead *= 2 / 3 if best.loss < as_is.loss / 4 else 1  # chance leads are small

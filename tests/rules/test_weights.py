@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from lstmdoctor import examine
+from lstmdoctor.measure import sampling
 from tests.trained import Net, classes, faults, fit, saved, skipped
 
 H = 24
@@ -82,6 +83,15 @@ def test_labels_name_the_order_by_either_way_in(healthy, order, tmp_path):
         assert finding.evidence["score_reordered"] == pytest.approx(
             examine(healthy, data).score.value, abs=0.01
         )
+
+
+@pytest.mark.parametrize("order", ["ifgo", "igfo", "figo"])
+def test_a_model_too_large_to_try_every_order_in_full(healthy, order, monkeypatch):
+    monkeypatch.setattr(sampling, "_WORK", 1)
+    report = examine(stored_as(healthy, order), classes())
+    assert [f.evidence["order"] for f in report.findings if f.rule == "gate-order"] == [order] * (
+        order != "ifgo"
+    )
 
 
 def test_swapped_gru_gates_need_labels_and_say_so():
