@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lstmdoctor.errors import optional
+from lstmdoctor.export import check_destination, export_traces
 from lstmdoctor.load.rebuild import READOUTS
 from lstmdoctor.load.vocabulary import read_vocabulary
 from lstmdoctor.measure.exam import Exam
@@ -20,9 +22,17 @@ from lstmdoctor.rules.engine import validate
 from lstmdoctor.rules.verdict import conclude
 
 
-def diagnose(model: Model, data: Any | None, options: Options, progress: Progress | None = None) -> Diagnosis:
+def diagnose(
+    model: Model,
+    data: Any | None,
+    options: Options,
+    progress: Progress | None = None,
+    export: Path | None = None,
+) -> Diagnosis:
     """`model` is a module, a checkpoint's path, or None for a fresh one built from `options.model`."""
     validate(options)
+    if export:
+        check_destination(export)
     subject = open_subject(model, options)
     checkpoint = subject.checkpoint
     vocabulary = read_vocabulary(options.vocab) if options.vocab else checkpoint and checkpoint.vocabulary
@@ -34,6 +44,8 @@ def diagnose(model: Model, data: Any | None, options: Options, progress: Progres
     ):
         exam.progress = progress or exam.progress
         conclusion = conclude(exam)
+        if export:
+            export_traces(exam, export)
         layers = [layer_summary(exam, weights) for weights in exam.weights]
         description = describe_model(layers)
         if exam.given is not None:

@@ -119,10 +119,10 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
             fresh = subject.checkpoint is None and options.model is not None
             yield Exam(layers_in(model), tensors, adapted(model, data, options), model, data, fresh=fresh)
         else:
-            yield _rebuilt_exam(subject, data, options, device)
+            yield rebuilt_exam(subject, data, options, device)
 
 
-def _rebuilt_exam(subject: Subject, data: Data | None, options: Options, device: torch.device | None) -> Exam:
+def rebuilt_exam(subject: Subject, data: Data | None, options: Options, device: torch.device | None) -> Exam:
     assert subject.checkpoint is not None
 
     def exam_of(checkpoint: Checkpoint) -> Exam:

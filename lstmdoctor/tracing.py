@@ -1,10 +1,8 @@
 """Traces and gate statistics of a model, without any verdict."""
 
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lstmdoctor.errors import InputError, Unavailable
-from lstmdoctor.load.blueprint import draft
 from lstmdoctor.load.data import read_data, stream_data
 from lstmdoctor.load.rebuild import Rebuilt
 from lstmdoctor.load.records import Data
-from lstmdoctor.load.writing import writing
+from lstmdoctor.load.seeding import seeded
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.bare import is_bare
 from lstmdoctor.measure.borrow import borrowed
@@ -27,9 +24,7 @@ from lstmdoctor.measure.runner import Runner
 from lstmdoctor.measure.stats import Stats, Tallies
 from lstmdoctor.measure.traces import Recorder, Trace
 from lstmdoctor.options import Options
-from lstmdoctor.preparing import Model, Subject, examining, open_subject
-
-_EXPORTED_VALUES = 2**27  # half a gigabyte, unless --samples or --all asks for more
+from lstmdoctor.preparing import Model, Subject, open_subject, rebuilt_exam
 
 
 def trace(
@@ -110,7 +105,7 @@ def _running(
             return
         try:
             if model is None or not subject.own:
-                model, forward = _rebuilt(subject, data), _states_only
+                model, forward = _rebuilt(subject, data, options, device), _states_only
             runner = Runner(stack.enter_context(borrowed(model, device)), data, forward, as_given)
             _ = runner.call  # so that the search for how to call it is not recorded
             replayer = stack.enter_context(replaying(model, observe))
@@ -133,43 +128,13 @@ def _run_bare(replayer: Replayer, module: nn.Module, state: Any, data: Data, row
     replayer.run_bare(module, batch.x, batch.lengths if data.pad_side == "right" else None, state)
 
 
-def _rebuilt(subject: Subject, data: Data) -> Rebuilt:
-    assert subject.checkpoint is not None
-    if subject.checkpoint.unknown_order:
-        raise Unavailable("the order of its hand-written gates is not known")
-    return Rebuilt(draft(subject.checkpoint, subject.layers), data, subject.checkpoint)
+def _rebuilt(subject: Subject, data: Data, options: Options, device: torch.device | None) -> nn.Module:
+    with seeded():
+        exam = rebuilt_exam(subject, data, options, device)
+    if exam.model is None:
+        raise Unavailable(str(exam.obstacle))
+    return exam.model
 
 
 def _states_only(model: Rebuilt, x: Tensor, lengths: Tensor) -> Tensor:
     return model.states(x, lengths, packs=True)
-
-
-def export_traces(path: Path, checkpoint: Path, source: Path, options: Options) -> Path:
-    """Saves the sample's traces as `<layer>.<gate>`, with each layer's `real` mask and the data's `rows`."""
-    if path.exists() and not _is_export(path):
-        raise InputError(f"{path} exists and is not an earlier export; choose another name")
-    with examining(open_subject(checkpoint, options), source, options) as exam:
-        try:
-            size = exam.data.steps * sum(6 * layer.hidden_size for layer in exam.layers)
-            rows = (
-                exam.rows if options.all or options.samples else exam.rows[: max(1, _EXPORTED_VALUES // size)]
-            )
-            rows = np.sort(rows)
-            recorder = exam.record(exam.data.batch(np.resize(rows, max(2, len(rows)))))
-        except Unavailable as reason:
-            raise InputError(f"there are no traces to export: {reason}") from None
-        arrays: dict[str, Any] = {"lstmdoctor_traces": 1, "rows": rows, "lengths": exam.data.lengths[rows]}
-        for name, recording in recorder.items():
-            traced = recording.trace(exam.data.steps)
-            for gate, values in (traced.values | {"real": traced.real}).items():
-                arrays[f"{name}.{gate}"] = values[: len(rows)].cpu().numpy()
-    with writing(path) as file:
-        np.savez(file, **arrays)
-    return path
-
-
-def _is_export(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return "lstmdoctor_traces.npy" in archive.namelist()

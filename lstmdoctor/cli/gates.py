@@ -36,11 +36,9 @@ def gates(
     options = replace(options, pictures=out is not None, sequence=sequence, vocab=vocab)
     with redirect_stdout(sys.stderr):  # a model's own print() must not get into a machine format
         with _progress_bar() as progress:
-            diagnosis = diagnose(checkpoint, data, options, progress)
+            diagnosis = diagnose(checkpoint, data, options, progress, export)
         if export:
-            from lstmdoctor.tracing import export_traces
-
-            print(plain(f"Wrote {export_traces(export, checkpoint, data, options)}"))
+            print(plain(f"Wrote {export}"))
         if out:
             from lstmdoctor.report.html import write_report
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from lstmdoctor.errors import InputError, Unavailable, optional
 from lstmdoctor.load.layers import recurrent_modules
@@ -18,9 +17,10 @@ from lstmdoctor.measure import sampling, script, state
 from lstmdoctor.measure.borrow import Snapshot
 from lstmdoctor.measure.calling import rows_of
 from lstmdoctor.measure.capture import Call, intercept, recording
-from lstmdoctor.measure.experiments import differ, outputs, with_new_content
+from lstmdoctor.measure.experiments import differ, outputs
 from lstmdoctor.measure.failures import PackingFailed
 from lstmdoctor.measure.lazy import fact
+from lstmdoctor.measure.mixing import Mixing, find_mixing
 from lstmdoctor.measure.operations import Operation, Operations
 from lstmdoctor.measure.outputs import tensors_in
 from lstmdoctor.measure.reach import Reach, reach
@@ -41,13 +41,6 @@ class Shift:
     moved: float  # root mean square, over the outputs' own spread
     changed: int | None  # predicted classes; None for other tasks
     compared: int
-
-
-@dataclass(frozen=True)
-class Mixing:
-    where: Literal["axis", "unbatched", "before", "order", "after"]
-    call: Call
-    shift: Shift
 
 
 @dataclass(frozen=True)
@@ -77,7 +70,7 @@ class Wiring:
 
     @fact
     def base(self) -> tuple[Tensor, list[Call]]:
-        return self._recorded(self.batch)
+        return self.recorded(self.batch)
 
     @fact
     def repeatable(self) -> Tensor:
@@ -88,30 +81,7 @@ class Wiring:
 
     @fact
     def mixing(self) -> Mixing | None:
-        runner, batch, (_, calls) = self.exam.runner, self.batch, self.base
-        if runner.one_by_one or not calls:
-            return None
-        if batch.x.eq(batch.x[:1]).all():
-            raise Unavailable("needs two different sequences")
-        before, (after, other_calls) = self.repeatable, self._among_others(batch)
-        shift, rows = self._shift(before, after), len(batch.x)
-        if any(call.shape[0] == rows for call in calls):
-            # The structure is proof enough: on right padding, every row's last step looks the same.
-            for call, fewer in zip(calls, self._recorded(rows_of(batch, slice(1, None)))[1], strict=False):
-                if (call.shape[0], fewer.shape[0]) == (rows, rows - 1) and isinstance(call.input, Tensor):
-                    return Mixing("axis" if call.input.ndim == 3 else "unbatched", call, shift)
-        if not differ(before, after):
-            return None
-        first = calls[0]
-        if isinstance(first.input, PackedSequence):
-            ordered = rows_of(batch, torch.from_numpy(np.unique(batch.lengths, return_index=True)[1]).flip(0))
-            if len(ordered.x) > 1 and not differ(outputs(runner, ordered), self._among_others(ordered)[0]):
-                return Mixing("order", first, shift)
-        elif first.shape[1] == rows and first.input.ndim == 3:
-            kept = [c.input.movedim(int(not c.module.batch_first), 0)[1::2] for c in (first, other_calls[0])]  # type: ignore[union-attr]
-            if differ(*kept):
-                return Mixing("before", first, shift)
-        return Mixing("after", calls[-1], shift)
+        return find_mixing(self)
 
     @fact
     def reach(self) -> list[Reach]:
@@ -144,7 +114,7 @@ class Wiring:
 
     @fact
     def reseeded(self) -> tuple[Tensor, list[Call]]:
-        return self._recorded(self.batch, SEED + 1)
+        return self.recorded(self.batch, SEED + 1)
 
     @fact
     def random_states(self) -> dict[int, Call]:
@@ -170,7 +140,7 @@ class Wiring:
 
     @fact
     def random_shift(self) -> Shift:
-        return self._shift(self.base[0], self.reseeded[0])
+        return self.shift(self.base[0], self.reseeded[0])
 
     @fact
     def random_output(self) -> tuple[Shift, Operation | None] | None:
@@ -187,7 +157,7 @@ class Wiring:
         if not differ(*results):
             return None
         draws = sorted(operations.found, key=lambda operation: "dropout" not in operation.name)
-        return self._shift(*results), next(iter(draws), None)
+        return self.shift(*results), next(iter(draws), None)
 
     @fact
     def carried(self) -> Carried | None:
@@ -206,7 +176,7 @@ class Wiring:
         return Carried(
             calls[0].name if calls else "",
             attribute,
-            self._shift(fresh, after),
+            self.shift(fresh, after),
             state.is_stream(self.exam.data),
             reset_by,
         )
@@ -273,18 +243,12 @@ class Wiring:
         # A decoder that feeds on its own output has to loop.
         return [] if self.exam.runner.takes_targets else list(slow_paths(self.base[1], self.exam.data.steps))
 
-    def _recorded(self, batch: Batch, seed: int = SEED) -> tuple[Tensor, list[Call]]:
+    def recorded(self, batch: Batch, seed: int = SEED) -> tuple[Tensor, list[Call]]:
         runner = self.exam.runner
         with recording(self.model) as calls:
             return outputs(runner, batch, seed), calls
 
-    def _among_others(self, batch: Batch) -> tuple[Tensor, list[Call]]:
-        """Each row's output when half of its batch-mates are replaced; the calls with the odd rows kept."""
-        even = torch.arange(len(batch.x)) % 2 == 0
-        (mixed, calls), (other, _) = (self._recorded(with_new_content(batch, rows)) for rows in (even, ~even))
-        return torch.where(even.reshape(-1, *[1] * (mixed.ndim - 1)), other, mixed), calls
-
-    def _shift(self, before: Tensor, after: Tensor) -> Shift:
+    def shift(self, before: Tensor, after: Tensor) -> Shift:
         batch, problem = self.batch, optional(lambda: self.exam.problem)
         if before.shape != after.shape:
             return Shift(1.0, None, len(before))

@@ -90,7 +90,12 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     else:
         return
 
-    fix = _advice(exam, "each feature", "x = (x - train_x.mean((0, 1))) / train_x.std((0, 1))")
+    code = "x = (x - train_x.mean((0, 1))) / train_x.std((0, 1))"
+    if exam.data.padded:
+        code = (
+            "steps = train_x[train_mask]  # the real ones\nx[mask] = (x[mask] - steps.mean(0)) / steps.std(0)"
+        )
+    fix = _advice(exam, "each feature", code)
     if cure:
         score = cure.scaled.measures[0]
         message += f"; with {cure.scale} scaling, {score.metric} is {figure(score.value)}"

@@ -21,6 +21,7 @@ from lstmdoctor.load.logs.names import is_training_loss
 from lstmdoctor.load.logs.records import WATCH_FILE
 from lstmdoctor.load.logs.writer import Writer
 from lstmdoctor.measure.glimpse import Glimpse
+from lstmdoctor.measure.updates import Updates
 from lstmdoctor.options import Options
 from lstmdoctor.report.history import print_history
 from lstmdoctor.runs.history import diagnose_run
@@ -74,7 +75,7 @@ class Watch:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path, every: int) -> None:
         self.path, self.step = folder / WATCH_FILE, 0
         self._optimizer, self._every, self._glimpse = optimizer, every, Glimpse(model)
-        self._weights = {
+        weights = {
             f"{prefix}.{name}".lstrip("."): weight
             for module, prefix in self._glimpse.names.items()
             for name, weight in module.named_parameters()
@@ -85,12 +86,11 @@ class Watch:
             raise InputError("the optimizer has no parameter that requires a gradient")
         # Whatever goes wrong above the first recurrent layer reaches its gradient, so it tells for all.
         self._sentinel = next(
-            (w for w in self._weights.values() if id(w) in optimized), next(iter(optimized.values()))
+            (w for w in weights.values() if id(w) in optimized), next(iter(optimized.values()))
         )
 
         self._told: set[str] = set()
-        self._unchanged: dict[str, Tensor] | None = None  # first values of the weights that have not moved
-        self._before: list[Tensor] = []
+        self._updates = Updates(weights)
         self._norms: dict[int, Tensor] = {}
         self._started_from_zero: list[bool] = []
         self._suspect: dict[str, Any] | None = None  # a non-finite gradient that a GradScaler may yet skip
@@ -201,9 +201,7 @@ class Watch:
 
     @_observer
     def _before_step(self, *_: Any) -> None:
-        self._before = [weight.detach().clone() for weight in self._weights.values()]
-        if self._unchanged is None:
-            self._unchanged = dict(zip(self._weights, self._before, strict=True))
+        self._updates.before_step()
 
     @_observer
     def _after_step(self, *_: Any) -> None:
@@ -225,12 +223,8 @@ class Watch:
         skipped = getattr(self._optimizer, "found_inf", None)  # a fused optimizer is stepped all the same
         if self._norms and not skipped:
             sample["gradient_norm"] = math.hypot(*map(float, self._norms.values())) / _loss_scale()
-        moves = (
-            float(torch.dist(new, old)) for new, old in zip(self._weights.values(), self._before, strict=True)
-        )
-        size = math.hypot(*(float(old.norm()) for old in self._before))
-        sample["update"] = math.hypot(*moves) / (size or 1)
-        self._before = []
+        moved, size = self._updates.after_step()
+        sample["update"] = moved / (size or 1)
         if self._started_from_zero:
             sample["stale"] = not any(self._started_from_zero)
             if sample["stale"]:
@@ -238,33 +232,12 @@ class Watch:
                     "stale", f"gradients were not zeroed before step {self.step}; call optimizer.zero_grad()"
                 )
         if self.step >= FIRST_STEPS:
-            sample |= self._state()
+            sample["finite"] = math.isfinite(self._sentinel.sum())
+            sample["unchanged"] = self._updates.unchanged(self._optimized())
         self._write(self.step, **sample)
         if size > SWELLING * self._gates_size or self.step % (GATES_EVERY * self._every) == 0:
             self._gates_size = size
             self._write_gates()
-
-    def _state(self) -> dict[str, Any]:
-        """Another optimizer may own a weight, so only one that has not moved is reported."""
-        weights = self._weights
-        self._unchanged = {
-            name: first
-            for name, first in (self._unchanged or {}).items()
-            if first.equal(weights[name].to(first))
-        }
-        optimized = self._optimized() if self._unchanged else {}
-        reasons = {}
-        for name in self._unchanged:
-            weight = weights[name]
-            if not weight.requires_grad:
-                reasons[name] = "frozen"
-            elif id(weight) not in optimized:
-                reasons[name] = "not in the optimizer"
-            else:
-                reasons[name] = (
-                    "no update" if weight.grad is not None and weight.grad.any() else "no gradient"
-                )
-        return {"finite": math.isfinite(self._sentinel.sum()), "unchanged": reasons}
 
     @_observer
     def _write_gates(self) -> None:

@@ -9,10 +9,11 @@ from lstmdoctor.load.records import Data, Expects
 from lstmdoctor.load.sequences.shapes import fit_target, is_whole, takes
 from lstmdoctor.load.tabular.cells import find_columns, fitted_columns, folded, holds_numbers, labels_in
 from lstmdoctor.load.tabular.scaling import choose_scaling, scaled
-from lstmdoctor.load.tabular.timeline import bookkeeping, in_time_order
+from lstmdoctor.load.tabular.timeline import bookkeeping, in_time_order, series_column
 from lstmdoctor.options import Options
 
 TARGET_NAMES = ("target", "label", "class", "y")
+_COPIED_VALUES = 2**27
 
 
 def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
@@ -25,11 +26,13 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
         raise InputError("a table needs --window N: how many rows made one sequence in training")
     notes = list(frame.attrs.get("notes", ()))
     frame = in_time_order(frame, notes)
-    skipped = bookkeeping(frame)
+    series, skipped = series_column(frame), bookkeeping(frame)
     measured = [name for name in frame if name not in skipped and holds_numbers(frame[name])]
 
     targets = _named_targets(frame, options, expects)
     label = targets[0] if len(targets) == 1 and _holds_classes(frame[targets[0]], options, expects) else None
+    if series in measured and expects.features not in (len(measured), len(set(measured) - set(targets))):
+        measured.remove(series)
     inputs = _inputs(frame, measured, targets, label, options, expects)
     if not options.columns and len(measured) > 1:
         notes.append(f"the inputs are {listed(inputs, 6)} (change with --columns)")
@@ -62,10 +65,33 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
         )
         rows = f"{ahead} rows" if ahead > 1 else "row"
         notes.append(f"a window predicts {listed(targets, 4)} at the next {rows} (change with --target)")
+    if series:
+        kept = _within_series(frame[series], window + ahead, x[0].size, notes)
+        x, y = x[kept], None if y is None else y[kept]
     notes += filter(None, [scaling.note])
     return Data(
-        x, np.full(count, window, np.int64), y, feature_names=tuple(inputs), scaling=scaling.kind, notes=notes
+        x,
+        np.full(len(x), window, np.int64),
+        y,
+        feature_names=tuple(inputs),
+        scaling=scaling.kind,
+        notes=notes,
     )
+
+
+def _within_series(names: pd.Series, span: int, size: int, notes: list[str]) -> np.ndarray:
+    """The windows that lie, with their targets, in one series. They must be copied, so very many are thinned."""
+    values = names.to_numpy()
+    kept = np.flatnonzero(values[: len(values) - span + 1] == values[span - 1 :])
+    if not len(kept):
+        raise InputError(f"no {names.name} has the {span:,} rows that a window and its target take")
+    every = -(-len(kept) * size // _COPIED_VALUES)
+    notes.append(
+        f"{names.name} marks {names.nunique():,} series, and no window spans two"
+        + f"; one window in {every} is kept" * (every > 1)
+        + " (rename that column to join them)"
+    )
+    return kept[::every]
 
 
 def _named_targets(frame: pd.DataFrame, options: Options, expects: Expects) -> list[str]:

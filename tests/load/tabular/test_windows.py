@@ -164,3 +164,18 @@ def test_symmetric_scaling_from_a_frame():
     options = Options.of({"window": 5, "scale": "symmetric", "scale_from": SERIES[:20]})
     scaled = 2 * (CLOSE - CLOSE[:20].min()) / np.ptp(CLOSE[:20]) - 1
     check(read_data(SERIES, options), [scaled], scaled)
+
+
+@pytest.mark.parametrize("names", [np.repeat([7, 2, 9], [15, 4, 21]), np.repeat(list("abc"), [15, 4, 21])])
+def test_no_window_spans_two_series(read, names):
+    data = read(pd.DataFrame({"Engine ID": names, "Close": CLOSE}))
+    starts = [*range(10), *range(19, 35)]
+    np.testing.assert_allclose(data.x[..., 0], [CLOSE[i : i + 5] for i in starts], atol=1e-5)
+    np.testing.assert_allclose(data.y, CLOSE[5:][starts], atol=1e-5)
+    with pytest.raises(InputError, match="no Engine ID has the 22 rows"):
+        read(pd.DataFrame({"Engine ID": names, "Close": CLOSE}), window=21)
+
+
+def test_a_reading_or_a_calendar_column_marks_no_series(read):
+    frame = pd.DataFrame({"month": np.repeat([1, 2], 20), "unit": np.tile([1, 2], 20), "Close": CLOSE})
+    check(read(frame, target="Close"), [CLOSE], CLOSE)
