@@ -14,8 +14,9 @@ from lstmdoctor.load.tabular.cells import holds_numbers
 TIME_NAME = re.compile(r"(unix|date)?[ _]?(date|time)[ _]?(stamp)?|unix|year|ds|t", re.IGNORECASE)
 INDEX_NAME = re.compile(r"unnamed: \d+|index|idx|id|row|no\.?|step", re.IGNORECASE)
 SERIES_NAME = re.compile(
-    r"(unit|engine|series|sequence|seq|subject|user|patient|participant|machine|device|sensor|station|site|store|item|"
-    r"battery|cell|trip|trial|run|episode|session|recording|unique|ticker|symbol)[ _]?(id|number|no|nr|name)?|id",
+    r"(unit|engine|series|sequence|seq|subject|user|patient|participant|machine|device|sensor|station|site|"
+    r"store|item|battery|cell|trip|trial|run|episode|session|recording|unique|ticker|symbol)"
+    r"[ _]?(id|number|no|nr|name)?|id",
     re.IGNORECASE,
 )
 DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}|\d[ -][a-z]{3}|[a-z]{3}\.?[ -]\d", re.IGNORECASE)

@@ -80,7 +80,7 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
 
 
 def _within_series(names: pd.Series, span: int, size: int, notes: list[str]) -> np.ndarray:
-    """The windows that lie, with their targets, in one series. They must be copied, so very many are thinned."""
+    """The windows that lie in one series with their targets. Too many to copy are thinned."""
     values = names.to_numpy()
     kept = np.flatnonzero(values[: len(values) - span + 1] == values[span - 1 :])
     if not len(kept):
