@@ -11,6 +11,7 @@ from lstmdoctor.errors import optional
 from lstmdoctor.export import check_destination, export_traces
 from lstmdoctor.load.rebuild import READOUTS
 from lstmdoctor.load.vocabulary import read_vocabulary
+from lstmdoctor.measure.devices import cpu_by_default
 from lstmdoctor.measure.exam import Exam
 from lstmdoctor.measure.main_pass import Progress
 from lstmdoctor.measure.summaries import exhibits, layer_summary
@@ -22,6 +23,7 @@ from lstmdoctor.rules.engine import validate
 from lstmdoctor.rules.verdict import conclude
 
 
+@cpu_by_default()
 def diagnose(
     model: Model,
     data: Any | None,

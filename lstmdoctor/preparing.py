@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from lstmdoctor import handwritten
-from lstmdoctor.errors import InputError, NoRecurrentLayer, Unavailable
+from lstmdoctor.errors import InputError, NoRecurrentLayer, Unavailable, optional
 from lstmdoctor.load.blueprint import draft
 from lstmdoctor.load.checkpoint import read_checkpoint
 from lstmdoctor.load.data import read_data
@@ -113,13 +114,31 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
         stack.enter_context(seeded())
         device = choose_device(options.device) if data is not None else None
         stack.enter_context(full_precision(device))
-        if subject.module is not None and subject.own:
-            model = stack.enter_context(borrowed(subject.module, device))
-            tensors = dict(model.state_dict())
+        own = (
+            stack.enter_context(borrowed(subject.module, device))
+            if subject.module is not None and subject.own
+            else None
+        )
+
+        def exam_on(data: Data | None) -> Exam:
+            if own is None:
+                return rebuilt_exam(subject, data, options, device)
             fresh = subject.checkpoint is None and options.model is not None
-            yield Exam(layers_in(model), tensors, adapted(model, data, options), model, data, fresh=fresh)
-        else:
-            yield rebuilt_exam(subject, data, options, device)
+            return Exam(
+                layers_in(own), dict(own.state_dict()), adapted(own, data, options), own, data, fresh=fresh
+            )
+
+        exam = exam_on(data)
+        if data is not None and data.raw_y is not None and _gain(exam) < -1:
+            note = "the target is left unscaled, which fits the model's outputs better"
+            raw = exam_on(replace(data, y=data.raw_y, notes=[*data.notes, note]))
+            exam = max(exam, raw, key=_gain)
+        yield exam
+
+
+def _gain(exam: Exam) -> float:
+    with np.errstate(all="ignore"):
+        return optional(lambda: exam.skill.gain) or 0.0
 
 
 def rebuilt_exam(subject: Subject, data: Data | None, options: Options, device: torch.device | None) -> Exam:

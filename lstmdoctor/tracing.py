@@ -18,7 +18,7 @@ from lstmdoctor.load.seeding import seeded
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.bare import is_bare
 from lstmdoctor.measure.borrow import borrowed
-from lstmdoctor.measure.devices import choose_device, full_precision
+from lstmdoctor.measure.devices import choose_device, cpu_by_default, full_precision
 from lstmdoctor.measure.replay import Observer, Replayer, replaying
 from lstmdoctor.measure.runner import Runner
 from lstmdoctor.measure.stats import Stats, Tallies
@@ -27,6 +27,7 @@ from lstmdoctor.options import Options
 from lstmdoctor.preparing import Model, Subject, open_subject, rebuilt_exam
 
 
+@cpu_by_default()
 def trace(
     model: Model, x: Any, lengths: Any = None, *, state: Any = None, **options: Any
 ) -> dict[str, Trace]:
@@ -59,6 +60,7 @@ def trace(
     return {name: recording.trace(None if as_given else data.steps) for name, recording in recorder.items()}
 
 
+@cpu_by_default()
 def gate_stats(model: Model, data: Any, **options: Any) -> dict[str, Stats]:
     """Each gate's statistics over the real steps of all of the data, by layer. Memory stays flat."""
     settings = Options.of(options)

@@ -129,22 +129,22 @@ class Snapshot:
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device | str | None = None) -> Iterator[nn.Module]:
     """The model in eval mode, on `device` if given, with seeded randomness. Everything is undone on exit."""
-    snapshot = Snapshot(model)
-    try:
-        for tensor in snapshot.tensors:
-            if tensor.is_leaf:
-                tensor.grad = None  # backward() would add to the caller's gradients in place
-        model.eval()
-        for module in snapshot.modules:
-            if device is not None:
-                module.to(device)
-            if not isinstance(module, nn.RNNBase):
-                for name, value in vars(module).items():
-                    vars(module)[name] = _loose(value, device)
-        with seeded():
+    with seeded():
+        snapshot = Snapshot(model)
+        try:
+            for tensor in snapshot.tensors:
+                if tensor.is_leaf:
+                    tensor.grad = None  # backward() would add to the caller's gradients in place
+            model.eval()
+            for module in snapshot.modules:
+                if device is not None:
+                    module.to(device)
+                if not isinstance(module, nn.RNNBase):
+                    for name, value in vars(module).items():
+                        vars(module)[name] = _loose(value, device)
             yield model
-    finally:
-        snapshot.restore()
+        finally:
+            snapshot.restore()
 
 
 def _loose(value: Any, device: torch.device | str | None) -> Any:

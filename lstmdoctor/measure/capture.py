@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstmdoctor.load.layers import recurrent_modules
 from lstmdoctor.load.reset_before import ResetBeforeGRU
+from lstmdoctor.load.seeding import EXCLUSIVE
 
 _CLASSES = (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell, ResetBeforeGRU)
-_PATCHING = threading.RLock()
 
 
 @dataclass
@@ -57,7 +57,7 @@ def intercept(model: nn.Module, handle: Callable[[Call], Any]) -> Iterator[None]
 
         return intercepted
 
-    with _PATCHING:
+    with EXCLUSIVE:
         originals = {cls: cls.forward for cls in _CLASSES}
         try:
             for cls, forward in originals.items():

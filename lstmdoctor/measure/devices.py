@@ -1,7 +1,7 @@
 """Where the model runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,13 @@ def choose_device(name: str) -> torch.device:
     if (device.index or 0) >= present.get(device.type, 0):
         raise InputError(f"this machine has no {name} device")
     return device
+
+
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Our own masks and indices are made on the CPU, whatever default device the caller has set."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
 
 
 @contextmanager

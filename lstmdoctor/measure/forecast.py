@@ -93,14 +93,16 @@ def _nearest(data: Data, rows: np.ndarray, steps: np.ndarray, values: np.ndarray
 
 
 def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:
-    """In sliding windows a target is one of the next row's last inputs: which, and on what scale."""
+    """In sliding windows a target is one of a later row's last inputs: which, and on what scale."""
     rows = min(len(data), 200)
     if data.y is None or data.padded or rows < 20 or data.y.ndim > 2 or data.y.shape[1:] == (data.steps,):
         return None
     targets = data.y[: rows - 1].reshape(rows - 1, -1)[:, column].astype(float)
-    for feature, values in enumerate(data.x[1:rows, -1].reshape(rows - 1, -1).T.astype(float)):
-        if correlation(values, targets) > 1 - 1e-7:
-            return feature, np.polyfit(values, targets, 1)
+    last = data.x[:rows, -1].reshape(rows, -1).astype(float)
+    for ahead in (1, min(column + 1, rows - 10)):  # a column is another feature, or a later step
+        for feature, values in enumerate(last[ahead:].T):
+            if correlation(values, targets[: len(values)]) > 1 - 1e-7:
+                return feature, np.polyfit(values, targets[: len(values)], 1)
     return None
 
 

@@ -45,7 +45,9 @@ def follow_head(exam: Exam) -> Head:
         output = exam.run(batch)
     flat = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1)
     constant = len(flat) >= _FEWEST and float((flat - flat[0]).abs().max()) < 1e-6
-    dead = next((name for name, _, _, out in seen if constant and out.max() <= 0 < out.std(0).max()), None)
+    dead = next(
+        (name for name, _, _, out in seen if constant and out.max() <= 0 and out.std(0).max() > 1e-4), None
+    )
     if not seen:
         return Head(flat, None, None, None)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from lstmdoctor.errors import InputError
 from lstmdoctor.load.layers import Layer, module_layers
 from lstmdoctor.measure.capture import Call, intercept
 from lstmdoctor.measure.equations import Equations, equations_for
@@ -81,10 +82,7 @@ class Replayer:
         first, rows = layers[0].layer, call.shape[1]
         given = call.input.data if isinstance(call.input, PackedSequence) else call.input
         states = _parts(call.state)
-        sizes = (first.output_size, first.hidden_size)
-        if given.shape[-1] != first.input_size or any(
-            state.numel() != len(layers) * rows * size for state, size in zip(states, sizes, strict=False)
-        ):
+        if given.shape[-1] != first.input_size or not _fit(states, layers, rows):
             return call.native()  # which raises PyTorch's own error
 
         x, lengths = _time_first(call)
@@ -104,6 +102,10 @@ class Replayer:
             sort, unsort = sort.to(x.device), sort.argsort().to(x.device)
             x = x.index_select(0, sort)
         states = [part.to(like.device) for part in _parts(state)]
+        if not _fit(states, self.equations("", module), len(x)):
+            raise InputError(
+                "state must be as the module takes it: h, or (h, c) for an LSTM, each (layers, N, H)"
+            )
         self._sweep(
             "", module, x.transpose(0, 1), lengths, states, sort is not None, sort, unsort, answer=False
         )
@@ -197,6 +199,14 @@ def replaying(
 
 def _parts(state: Any) -> Sequence[Tensor]:
     return [] if state is None else [state] if isinstance(state, Tensor) else state
+
+
+def _fit(states: Sequence[Tensor], layers: list[Equations], rows: int) -> bool:
+    """Axes of size 1 may be missing, as they are for a cell or a lone sequence."""
+    layer = layers[0].layer
+    sizes = (layer.output_size, layer.hidden_size)[: 1 + (layer.cell.kind == "lstm")]
+    wanted = [tuple(axis for axis in (len(layers), rows, size) if axis > 1) for size in sizes]
+    return not states or [state.squeeze().shape for state in states] == wanted
 
 
 def _reversal(steps: int, ends: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def _states(x: Tensor, real: Tensor) -> Tensor:
     x = x.reshape(*real.shape, -1)
     if x.is_floating_point():
         values = x[real].double()
-        x = ((x - values.mean(0)) / (values.std(0) + 1e-30)).float().nan_to_num()
+        x = ((x - values.mean(0)) / (values.std(0) + 1e-30)).to(torch.get_default_dtype()).nan_to_num()
     else:
         x = torch.randn(_TOKENS, _EMBEDDING, generator=random)[x[..., 0].long() % _TOKENS]
     given = torch.randn(x.shape[2], _UNITS, generator=random) / x.shape[2] ** 0.5

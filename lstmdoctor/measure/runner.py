@@ -63,7 +63,7 @@ class Runner:
             "the mask is True at padded steps" * convention.mask_marks_padding,
             "the decoder's input lags the targets by one step" * bool(convention.delay or convention.start),
         ]
-        return [f"{note} (change with forward=)" for note in notes if note]
+        return [f"{note} (change with forward=, in Python)" for note in notes if note]
 
     @property
     def takes_lengths(self) -> bool:

@@ -8,6 +8,7 @@ On a CPU with a few cores, each takes its own share of the rows through either.
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -128,8 +129,12 @@ def run_layer(
                 hidden[at] = block.steps.hidden
             on_block(steps, live, block.steps)
 
-    # The warnings are about weight layout, which the user cannot act on.
-    with warnings.catch_warnings(action="ignore"), torch.autocast(x.device.type, enabled=False):
+    # cuDNN and projections warn of slower kernels, which the user cannot act on.
+    warns = x.is_cuda or equations.layer.weight_hr is not None
+    with (
+        warnings.catch_warnings(action="ignore") if warns else nullcontext(),
+        torch.autocast(x.device.type, enabled=False),
+    ):
         side_by_side(run, shares, threads)
     return last_cell
 

@@ -99,10 +99,11 @@ class Tally:
             self.by_step.scatter_add_(1, step.expand_as(by_step), by_step.to(self.by_step.dtype))
 
     def stats(self) -> Stats:
-        layer, count, reached = self.layer, self.count, self.by_step[-1]
+        sums = self.by_step[:, : int(self.by_step[-1].count_nonzero())]  # no row may fill the padded width
+        layer, count, reached = self.layer, self.count, sums[-1]
         total, candidate = int(reached.sum()), layer.cell.slices.index("candidate")
         by_unit = (self.by_unit / total).unflatten(1, (count, -1))
-        by_step = self.by_step / (reached * layer.hidden_size)
+        by_step = sums / (reached * layer.hidden_size)
         shares = by_unit[2:].float()
         shares[:, candidate] = shares[:, candidate].flip(0)
         columns = (

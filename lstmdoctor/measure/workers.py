@@ -5,6 +5,7 @@ core's cache to another's, which doubles the time where the cores share no cache
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -23,8 +24,12 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def _use_one_core() -> None:
-    torch.get_num_threads()  # a thread's first use of torch would overwrite the setting
-    torch.set_num_threads(1)
+    """torch also makes the setting the default for new threads, so a passing thread puts that back."""
+    if (default := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+        restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+        restorer.start()
+        restorer.join()
 
 
 @contextmanager
@@ -34,19 +39,21 @@ def cores(count: int) -> Iterator[None]:
     if count == before:
         yield
         return
-    torch.set_num_threads(count)
+    _use_one_core() if count == 1 else torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        _use_one_core() if before == 1 else torch.set_num_threads(before)
 
 
 def side_by_side(work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:
     """A job that is alone gets all `threads` for its operations."""
-    with cores(1 if len(jobs) > 1 else threads):
-        others = [_pool(os.getpid()).submit(work, job) for job in jobs[1:]]
+    handed = jobs[1:] if threading.main_thread().is_alive() else []  # pools close when the script ends
+    with cores(1 if handed else threads):
+        others = [_pool(os.getpid()).submit(work, job) for job in handed]
         try:
-            work(jobs[0])
+            for job in jobs[: len(jobs) - len(handed)]:
+                work(job)
         finally:
             wait(others)
     for other in others:

@@ -65,6 +65,8 @@ def print_findings(findings: Sequence[Finding], console: Console, gap: bool = Tr
                 " " * _INDENT, ("└ " if last else "├ ", "dim"), (f"{rule}  " if rule else "", "bold")
             )
             wrapped(console, text, lead, " " * _INDENT + ("  " if last else "│ "))
+        if cause.known and not gap:  # a passing CI step need not repeat the fix on every run
+            continue
         advice, *code = cause.fix.split("\n")
         advice += " No retraining is needed." * (cause.retrain is False and "retrain" not in advice.lower())
         if advice:

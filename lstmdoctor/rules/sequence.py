@@ -69,10 +69,9 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     faint = effect.moved < chaos * limits["moved"] and not (effect.route and effect.noise > limits["moved"])
     if faint or not explained:
         return
-    message = (
-        f"{_ROUTES[effect.route]}: {effect.changed:,} of {effect.compared:,} predictions change when the "
-        "padding is removed"
-    )
+    change = f"{effect.changed:,} of {effect.compared:,} predictions change"
+    change = change if effect.changed else f"the outputs move by {effect.moved:.1%} of their spread"
+    message = f"{_ROUTES[effect.route]}: {change} when the padding is removed"
     evidence = {
         "share": effect.changed / effect.compared,
         "changed": effect.changed,
@@ -85,9 +84,8 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         )
         message += f" ({padded.metric} {figure(padded.value)} with it, {figure(bare.value)} without)"
         evidence |= {"score_padded": padded.value, "score_unpadded": bare.value}
-    if not effect.changed:
-        message += f"; the outputs move by {effect.moved:.1%} of their spread"
-    severity: Severity = "error" if evidence["share"] >= limits["changed"] else "warning"
+    harmed = evidence["share"] >= limits["changed"] or optional(lambda: harm.is_poor(exam))
+    severity: Severity = "error" if harmed else "warning"
     layer = next(layer for layer in exam.layers if layer.name == effect.layer)
     yield Finding(severity, effect.layer, message, _padding_fix(effect, layer), evidence, retrain=True)
 

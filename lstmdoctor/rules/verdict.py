@@ -77,6 +77,12 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if (trails or score.skill != "yes") and exam.data.scaling in _SCALING_DOUBTS:
         return _SCALING_DOUBTS[exam.data.scaling or ""]
     if score.skill != "yes":
+        follows = optional(lambda: exam.variation.correlation) if exam.data.scaling else None
+        if follows and follows > 0.7:
+            return (
+                f"the outputs follow the target (correlation {figure(follows)}) on another scale; put it in "
+                "the table as training had it"
+            )
         if exam.rebuilt:
             return (
                 f"the model was rebuilt from its weights, and that guess may be at fault ({harm.ADD_MODEL})"

@@ -90,3 +90,17 @@ def test_a_checkpoints_path_gives_the_statistics_of_its_own_class(samples):
         lstmdoctor.gate_stats(each, samples / "vowels.npz") for each in (model, samples / "healthy.pt")
     )
     torch.testing.assert_close(rebuilt["lstm.l1"].forget.mean, own["lstm.l1"].forget.mean)
+
+
+def test_steps_that_no_sequence_reaches_are_left_out():
+    data = {"x": torch.randn(3, 10, 2), "lengths": [7, 3, 5]}
+    stats = lstmdoctor.gate_stats(nn.LSTM(2, 4, batch_first=True), data)["l0"]
+    assert stats.step_count.tolist() == [3, 3, 3, 2, 2, 1, 1] and stats.hidden_norm.isfinite().all()
+
+
+def test_another_default_device_changes_nothing():
+    model, x = Unpacked(nn.LSTM(2, 4, batch_first=True)), torch.randn(20, 9, 2)
+    with torch.device("meta"):
+        stats = lstmdoctor.gate_stats(model, x)["rnn.l0"]
+        assert lstmdoctor.examine(model, x).verdict == "sick"  # it is untrained
+    torch.testing.assert_close(stats.forget.mean, lstmdoctor.trace(model, x)["rnn.l0"].forget.mean((0, 1)))

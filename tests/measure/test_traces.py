@@ -223,3 +223,11 @@ def test_lengths_keep_the_inputs_width_and_zero_the_padding():
     assert trace.real.sum(1).tolist() == [4, 8, 1]
     assert not trace.forget[~trace.real].any()
     torch.testing.assert_close(trace.hidden[0, :4], module(x[:1, :4])[0][0, :, 3:])
+
+
+@pytest.mark.parametrize(
+    "state", [torch.zeros(2, 4, 8), (torch.zeros(4, 2, 8),) * 2, (torch.zeros(1, 4, 8),) * 2]
+)
+def test_a_state_that_torch_would_refuse_is_refused(state):
+    with pytest.raises(lstmdoctor.InputError, match="state must be"):
+        lstmdoctor.trace(nn.LSTM(3, 8, 2, batch_first=True), torch.randn(4, 10, 3), state=state)

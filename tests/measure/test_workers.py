@@ -1,4 +1,5 @@
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 import lstmdoctor
 from lstmdoctor.measure import stats
 from lstmdoctor.measure.workers import cores, side_by_side
+from tests.trained import Net, classes
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -39,3 +41,17 @@ def test_the_callers_autocast_does_not_round_the_gates():
     with torch.autocast("cpu", torch.bfloat16):
         traced = lstmdoctor.trace(model, x)["l0"].hidden
     torch.testing.assert_close(traced, model(x)[0])
+
+
+def test_a_thread_that_starts_during_a_call_gets_the_usual_cores():
+    with cores(3), cores(1), ThreadPoolExecutor(1) as bystander:
+        assert bystander.submit(torch.get_num_threads).result() == 3
+
+
+def test_overlapping_calls_leave_the_model_and_the_random_state_alone():
+    model, x = Net(), classes(2000, 50)[0]
+    before = torch.get_rng_state(), list(warnings.filters)
+    with ThreadPoolExecutor(3) as callers:
+        means = list(callers.map(lambda _: lstmdoctor.gate_stats(model, x)["lstm.l0"].forget.mean, range(6)))
+    torch.testing.assert_close(means, means[:1] * 6)
+    assert model.training and torch.get_rng_state().equal(before[0]) and warnings.filters == before[1]

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -299,3 +300,30 @@ def test_a_head_that_answers_the_mean_has_no_skill_and_no_dead_state(diagnose):
 def test_a_copy_of_another_feature_than_the_targets_is_a_lagged_copy(diagnose):
     x, y = values()
     assert faults(diagnose(fit(Net(outputs=1), x, x[:, -1, 2:], steps=300), (x, y)))[0] == "lagged-copy"
+
+
+def test_a_copy_is_found_in_a_forecast_of_several_steps_on_a_scale_of_its_own(diagnose):
+    walk = torch.randn(1200).cumsum(0)
+    x = ((walk - walk.min()) / (walk.max() - walk.min())).unfold(0, 20, 1)[:-3, :, None]
+    y = ((walk - walk.mean()) / walk.std())[20:].unfold(0, 3, 1)
+    assert faults(diagnose(fit(Net(1, outputs=3), x, y, steps=300, rate=0.01), (x, y)))[0] == "lagged-copy"
+
+
+def test_one_negative_logit_is_no_dead_relu():
+    model = fit(Net(outputs=1), *values())
+    model.fc.weight.data *= 1e-7
+    model.fc.bias.data.fill_(-0.01)
+    assert not any("ReLU" in finding.message for finding in examine(model, values()).findings)
+
+
+@pytest.mark.parametrize(("unit", "verdict"), [(1, "healthy"), (100, "inconclusive")])
+def test_a_tables_target_that_training_did_not_scale_like_its_inputs(unit, verdict):
+    readings = 50 + 5 * torch.randn(600, 1)
+    life = 8 + (readings.roll(1, 0) - 50) / 2
+    x, _ = windows((readings[:, 0] - readings.mean()) / readings.std())
+    model = fit(Net(1, outputs=1), x, life[12:] if unit == 1 else life[12:] / 4, steps=300)
+    table = pd.DataFrame({"reading": readings[:, 0], "life": unit * life[:, 0]})
+    assert (
+        examine(model, table, window=12, columns="reading", target="life", scale="standard").verdict
+        == verdict
+    )

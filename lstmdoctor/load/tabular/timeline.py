@@ -13,12 +13,6 @@ from lstmdoctor.load.tabular.cells import holds_numbers
 
 TIME_NAME = re.compile(r"(unix|date)?[ _]?(date|time)[ _]?(stamp)?|unix|year|ds|t", re.IGNORECASE)
 INDEX_NAME = re.compile(r"unnamed: \d+|index|idx|id|row|no\.?|step", re.IGNORECASE)
-SERIES_NAME = re.compile(
-    r"(unit|engine|series|sequence|seq|subject|user|patient|participant|machine|device|sensor|station|site|"
-    r"store|item|battery|cell|trip|trial|run|episode|session|recording|unique|ticker|symbol)"
-    r"[ _]?(id|number|no|nr|name)?|id",
-    re.IGNORECASE,
-)
 DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}|\d[ -][a-z]{3}|[a-z]{3}\.?[ -]\d", re.IGNORECASE)
 MIN_ONE_WAY = 0.9  # of the steps between dates that lack a century, and so go back where it turns
 MAX_REPEATS = 0.1  # a clock change or a double entry repeats a few dates; several series repeat most
@@ -63,16 +57,6 @@ def in_time_order(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         f"rows are put in order of {name}, oldest first (remove that column to keep the file's order)"
     )
     return frame.iloc[::-1] if ordered else frame.loc[times.sort_values(kind="stable").index]
-
-
-def series_column(frame: pd.DataFrame) -> str | None:
-    """A column that names the series, where the table holds several, one after another."""
-    for name in filter(SERIES_NAME.fullmatch, frame):
-        values = frame[name]
-        count, named = values.nunique(), not is_numeric_dtype(values) or bool((values % 1 == 0).all())
-        if named and 1 < count <= len(values) / 3 and (values != values.shift()).sum() == count:
-            return str(name)
-    return None
 
 
 def _times(column: pd.Series) -> pd.Series | None:

@@ -8,8 +8,9 @@ from lstmdoctor.errors import InputError, listed
 from lstmdoctor.load.records import Data, Expects
 from lstmdoctor.load.sequences.shapes import fit_target, is_whole, takes
 from lstmdoctor.load.tabular.cells import find_columns, fitted_columns, folded, holds_numbers, labels_in
-from lstmdoctor.load.tabular.scaling import choose_scaling, scaled
-from lstmdoctor.load.tabular.timeline import bookkeeping, in_time_order, series_column
+from lstmdoctor.load.tabular.scaling import Statistics, choose_scaling, scaled
+from lstmdoctor.load.tabular.series import by_series
+from lstmdoctor.load.tabular.timeline import bookkeeping, in_time_order
 from lstmdoctor.options import Options
 
 TARGET_NAMES = ("target", "label", "class", "y")
@@ -26,7 +27,8 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
         raise InputError("a table needs --window N: how many rows made one sequence in training")
     notes = list(frame.attrs.get("notes", ()))
     frame = in_time_order(frame, notes)
-    series, skipped = series_column(frame), bookkeeping(frame)
+    frame, series = by_series(frame)
+    skipped = bookkeeping(frame)
     measured = [name for name in frame if name not in skipped and holds_numbers(frame[name])]
 
     targets = _named_targets(frame, options, expects)
@@ -48,34 +50,29 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
     scaling = choose_scaling(frame, inputs, targets, measured, options, expects)
     x = sliding_window_view(scaled(frame, inputs, scaling.inputs), window, axis=0).swapaxes(1, 2)[:count]
 
-    y = None
+    kept = _within_series(frame[series], window + ahead, x[0].size, notes) if series else slice(None)
+
+    def future(statistics: Statistics) -> np.ndarray:
+        values = scaled(frame, targets, statistics)[window:]
+        values = values[:, 0] if len(targets) == 1 else values
+        return (sliding_window_view(values, ahead) if ahead > 1 else values)[kept]
+
+    y = raw_y = None
     if label:
-        y = fit_target(labels_in(frame, label)[window - 1 + ahead :], 0, expects, notes)
+        y = fit_target(labels_in(frame, label)[window - 1 + ahead :][kept], 0, expects, notes)
         notes.append(
             f"a window's class is {label} at {'the next' if ahead else 'its last'} row (change with --target)"
         )
     elif targets:
-        future = scaled(frame, targets, scaling.targets)[window:]
-        y = (
-            sliding_window_view(future[:, 0], ahead)
-            if ahead > 1
-            else future[:, 0]
-            if len(targets) == 1
-            else future
-        )
+        y = future(scaling.targets)
+        if not expects.target_scaler and not set(targets).isdisjoint(scaling.targets):
+            raw_y = future({})
         rows = f"{ahead} rows" if ahead > 1 else "row"
         notes.append(f"a window predicts {listed(targets, 4)} at the next {rows} (change with --target)")
-    if series:
-        kept = _within_series(frame[series], window + ahead, x[0].size, notes)
-        x, y = x[kept], None if y is None else y[kept]
     notes += filter(None, [scaling.note])
+    x, names = x[kept], tuple(inputs)
     return Data(
-        x,
-        np.full(len(x), window, np.int64),
-        y,
-        feature_names=tuple(inputs),
-        scaling=scaling.kind,
-        notes=notes,
+        x, np.full(len(x), window), y, feature_names=names, scaling=scaling.kind, raw_y=raw_y, notes=notes
     )
 
 
@@ -89,7 +86,7 @@ def _within_series(names: pd.Series, span: int, size: int, notes: list[str]) -> 
     notes.append(
         f"{names.name} marks {names.nunique():,} series, and no window spans two"
         + f"; one window in {every} is kept" * (every > 1)
-        + " (rename that column to join them)"
+        + " (remove that column to join them)"
     )
     return kept[::every]
 

@@ -177,5 +177,18 @@ def test_no_window_spans_two_series(read, names):
 
 
 def test_a_reading_or_a_calendar_column_marks_no_series(read):
-    frame = pd.DataFrame({"month": np.repeat([1, 2], 20), "unit": np.tile([1, 2], 20), "Close": CLOSE})
+    frame = pd.DataFrame(
+        {"month": np.repeat([1, 2], 20), "day": np.tile(range(20), 2), "unit": CLOSE // 10, "Close": CLOSE}
+    )
     check(read(frame, target="Close"), [CLOSE], CLOSE)
+
+
+def test_series_that_take_turns_or_are_only_counted(read):
+    sizes = [7, 8, 15, 10]
+    frame = pd.DataFrame(
+        {"a": np.repeat(range(4), sizes), "b": np.concatenate([range(n) for n in sizes]), "Close": CLOSE}
+    )
+    expected = np.delete(CLOSE, np.flatnonzero(frame["b"] < 5))
+    in_turns = frame.sort_values(["b", "a"]).rename(columns={"a": "unit"}).drop(columns="b")
+    for table in (frame, in_turns):
+        np.testing.assert_allclose(read(table, target="Close").y, expected, atol=1e-5)
