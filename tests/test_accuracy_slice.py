@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import advice, tables, zoo
+from benchmarks.accuracy import advice, runs, tables, zoo
 from benchmarks.accuracy.config import Config
 from benchmarks.accuracy.datasets import DATASETS, LONG_MEMORY, SPLITS
 from benchmarks.accuracy.faults import FAULTS
@@ -80,3 +80,10 @@ def test_each_split_plants_every_fault(split):
     assert len({case.name for case in cases}) == len(cases)
     assert {name for case in cases for name, _ in case.faults} == FAULTS.keys() == SIGHTS.keys()
     assert {rule for sight in SIGHTS.values() for rule in sight.roots} <= all_rules().keys()
+
+
+def test_history_is_scored_on_really_trained_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "RUNS", tmp_path)
+    monkeypatch.setattr(runs, "RECIPES", {name: runs.RECIPES[name] for name in ("lstm", "low-rate")})
+    found = {(outcome["run"], *outcome["rules"]) for outcome in runs.outcomes_of("tally")}
+    assert found == {("tally.lstm",), ("tally.low-rate", "loss-stuck")}

@@ -91,7 +91,6 @@ def run(config: Config, recipe: Recipe, folder: Path) -> tuple[Performance, list
 
 def train_dataset(dataset: str) -> None:
     """A healthy run must beat the baseline and end near its best. A fault must hurt against its twin."""
-    torch.set_flush_denormal(True)
     twins: dict[str, Performance] = {}
     for name, recipe in RECIPES.items():
         folder, config = RUNS / f"{dataset}.{name}", plain(dataset, recipe.shape)

@@ -102,5 +102,6 @@ def test_another_default_device_changes_nothing():
     model, x = Unpacked(nn.LSTM(2, 4, batch_first=True)), torch.randn(20, 9, 2)
     with torch.device("meta"):
         stats = lstmdoctor.gate_stats(model, x)["rnn.l0"]
-        assert lstmdoctor.examine(model, x).verdict == "sick"  # it is untrained
+        report = lstmdoctor.examine(model, x)
+    assert str(report) == str(lstmdoctor.examine(model, x))
     torch.testing.assert_close(stats.forget.mean, lstmdoctor.trace(model, x)["rnn.l0"].forget.mean((0, 1)))
