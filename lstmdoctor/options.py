@@ -15,6 +15,7 @@ Readout = Literal[
     "mean",
     "mean-padded",
     "max",
+    "sum",
     "attention",
     "attention-padded",
     "steps",

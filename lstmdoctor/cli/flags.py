@@ -37,7 +37,7 @@ DATA = "Data", {
     "scale_from": (Path, "--scale-from", "TRAIN", "Table: take the scaling statistics from this file."),
 }  # fmt: skip
 OVERRIDES = "Overrides for assumptions", {
-    "readout": (Readout, "--readout", "NAME", "What the head reads: last, final, mean, max, attention or steps; or, through the padding, padded, final-padded, mean-padded or attention-padded."),
+    "readout": (Readout, "--readout", "NAME", "What the head reads: last, final, mean, max, sum, attention or steps; or, through the padding, padded, final-padded, mean-padded or attention-padded."),
     "activation": (Activation, "--activation", "NAME", "Activation in the head: none, relu, tanh, sigmoid, gelu, leaky-relu, elu or silu."),
     "task": (Task, "--task", "NAME", "class, binary, regression or per-step."),
     "pad_side": (Literal["left", "right", "none"], "--pad-side", "SIDE", "left, right or none."),

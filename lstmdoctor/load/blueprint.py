@@ -10,6 +10,7 @@ from lstmdoctor.load.layers import Layer
 from lstmdoctor.load.records import Checkpoint, Expects
 
 _NOT_THE_MODEL = re.compile(r"criterion|loss|class_weight|pos_weight|metric", re.IGNORECASE)
+_INITIAL_STATE = re.compile(r"(.*\.)?([hc]_?(0|init)|init(ial)?_?(h|c|hidden|cell|state))", re.IGNORECASE)
 _POOLING = re.compile(r"att(n|ention)|(^|[._])att($|[._\d])|query", re.IGNORECASE)
 _MOST_TO_CHAIN = 6  # every ordering is tried
 
@@ -108,6 +109,7 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
         for part in left
         if (part in before and plan.width not in part.shape[1:])
         or (size in (part.shape[0], part.shape[-1]) and (part in before or size not in (1, plan.width)))
+        if not (part.kind == "unknown" and _INITIAL_STATE.fullmatch(part.name))
     ]
     if not chain:
         plan.obstacle = plan.obstacle or "its recurrent modules do not form one chain"

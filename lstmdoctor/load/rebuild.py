@@ -35,6 +35,7 @@ READOUTS: dict[Readout, str] = {
     "mean": "the mean over real steps",
     "mean-padded": "the mean over all positions, padding included",
     "max": "the maximum over real steps",
+    "sum": "the sum over real steps",
     "attention": "attention over real steps",
     "attention-padded": "attention over all positions, padding included",
     "steps": "every step",
@@ -106,11 +107,13 @@ class Rebuilt(nn.Module):
         lengths = lengths.to(states.device)
         lengths = torch.full_like(lengths, steps) if readout.endswith("padded") else lengths
         first = steps - lengths if self.left_padded else torch.zeros_like(lengths)
-        if readout.startswith(("mean", "max", "attention")):
+        if readout.startswith(("mean", "max", "sum", "attention")):
             at = torch.arange(steps, device=states.device) - first[:, None]
             padding = ((at < 0) | (at >= lengths[:, None]))[..., None]
             if readout == "max":
                 return states.masked_fill(padding, -torch.inf).amax(1)
+            if readout == "sum":
+                return states.masked_fill(padding, 0).sum(1)
             scores = states if readout.startswith("attention") else torch.zeros_like(states[..., :1])
             for index, scorer in enumerate(self.attention if scores is states else []):
                 scores = scorer(scores.tanh() if index else scores)

@@ -213,7 +213,7 @@ class Exam:
         return reservoir.untrained_fit(self)
 
     @fact
-    def rescaling(self) -> Rescaling:
+    def rescaling(self) -> list[Rescaling]:
         return try_rescaling(self)
 
     @fact
@@ -264,6 +264,10 @@ class Exam:
     @fact
     def padding(self) -> padding.PaddingEffect:
         return padding.effect(self)
+
+    @fact
+    def steps_cut_off(self) -> int:
+        return padding.steps_cut_off(self)
 
     @fact
     def shifted_targets(self) -> bool:

@@ -34,6 +34,7 @@ _THROUGH_PADDING = {
     "mean": "mean-padded",
     "attention": "attention-padded",
     "max": "padded",
+    "sum": "mean-padded",
 }
 _SHARPNESS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4)
 _STEPS = 5000  # per-step targets are plenty from few sequences
@@ -148,7 +149,7 @@ def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
     data, options, plan = exam.data, exam.options, model.plan
     linear = [part.name for part in plan.head if part.kind == "linear"]
     readouts = ["final", "last"] if plan.stacks[-1][-1].reverse else ["last"]
-    readouts += ["mean", "max"]
+    readouts += ["mean", "max", "sum"]
     readouts = ["attention"] * bool(plan.attention) + readouts
     if data.padded:
         through = {_THROUGH_PADDING[name] for name in readouts if name != "max"}
@@ -209,6 +210,7 @@ def _search(
     for readout in choices["readout"] if best.reads_padding else ():
         innocent = _changed(best, "readout", readout)
         caution = 1.0 if best.readout == f"{readout}-padded" else 0.5
+        caution *= 2 if best.readout.startswith(("mean", "att")) else 1  # padding also tells the length
         if not innocent.reads_padding and not clearly_better(
             answers(best), answers(innocent), problem, caution
         ):

@@ -129,6 +129,8 @@ class LossTrend:
 
 def loss_trend(exam: Exam) -> LossTrend:
     answers = exam.answers
+    if not exam.problem.per_step and exam.problem.kind != "regression":
+        raise Unavailable("long sequences may be of other classes than short ones")
     steps = answers.step if exam.problem.per_step else exam.data.lengths[answers.row]
     low, high = np.quantile(steps, [1 / 3, 2 / 3])
     if low == high:

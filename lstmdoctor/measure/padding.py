@@ -13,6 +13,7 @@ from lstmdoctor.errors import InputError, Unavailable, optional
 from lstmdoctor.load.records import Batch
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.answers import Answers, last_real
+from lstmdoctor.measure.memory import PROBE_STEPS
 from lstmdoctor.measure.skill import Skill, skill_of
 from lstmdoctor.measure.traces import Recording
 from lstmdoctor.results import Curve
@@ -97,6 +98,24 @@ def effect(exam: Exam) -> PaddingEffect:
         compared,
         skills,
     )
+
+
+def steps_cut_off(exam: Exam) -> int:
+    """How many last steps, which differ between sequences, packing leaves out of a model's one answer."""
+    problem, data = optional(lambda: exam.problem), exam.data
+    first = next(iter(exam.probe.values()))
+    if not first.sweeps[0].packed or problem is None or problem.per_step or data.lengths_inferred:
+        return 0
+    batch = data.batch(exam.rows[: len(first["real"])])
+    if len(batch.x) != len(first["real"]) or data.steps > PROBE_STEPS:
+        return 0
+    lost = int((batch.lengths - first["real"].sum(1).cpu()).median())
+    at, x = (torch.arange(len(batch.x)), last_real(batch.real)), batch.x.clone()
+    x[at] = x[at].roll(1, 0)
+    if lost < 1 or torch.equal(x, batch.x):  # an end marker may be dropped on purpose
+        return 0
+    # A convolution shortens a sequence too, but still reads its end.
+    return lost if torch.equal(exam.run(batch), exam.run(batch._replace(x=x))) else 0
 
 
 def _unpadded(exam: Exam, rows: np.ndarray, length: int) -> Batch:

@@ -36,10 +36,17 @@ def way_to_reset(model: nn.Module, attribute: str) -> str | None:
         if name in getattr(getattr(getattr(owner, method), "__code__", None), "co_names", ())
     }
     tree, ours = script_of(model), type(model).__name__
+    selves = {  # what the methods call their instance
+        method.args.args[0].arg
+        for owner in ast.walk(tree)
+        if isinstance(owner, ast.ClassDef)
+        for method in owner.body
+        if isinstance(method, ast.FunctionDef) and method.name == "__init__" and method.args.args
+    } | {"self"}
 
     def resets(node: ast.AST, by_self: bool = False) -> Iterator[str]:
         for each in ast.walk(node):
-            if isinstance(each, ast.Attribute) and (ast.unparse(each.value) == "self") == by_self:
+            if isinstance(each, ast.Attribute) and (ast.unparse(each.value) in selves) == by_self:
                 if each.attr in methods:
                     yield f"{each.attr}()"
                 elif each.attr == name and isinstance(each.ctx, ast.Store) and not by_self:

@@ -38,6 +38,7 @@ class Shortening:
     whole_loss: float
     lead: float  # a paired z score against the whole sequences
     gain: float
+    whole_gain: float
 
 
 class Truncation:
@@ -96,9 +97,11 @@ class Truncation:
     @fact
     def best(self) -> Shortening:
         kept = min(self._scored, key=lambda steps: self._scored[steps][0].loss.mean())
-        (answers, skill), (whole, _) = self._scored[kept], self._scored[self.longest]
+        (answers, skill), (whole, whole_skill) = self._scored[kept], self._scored[self.longest]
         losses = float(answers.loss.mean()), float(whole.loss.mean())
-        return Shortening(kept, *losses, lead(answers, answers.loss, whole.loss), skill.gain)
+        return Shortening(
+            kept, *losses, lead(answers, answers.loss, whole.loss), skill.gain, whole_skill.gain
+        )
 
     @fact
     def curve(self) -> Curve | None:

@@ -94,6 +94,11 @@ def misplaced_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 fix = (
                     f"If the weights were ported, try `lstmdoctor fix --from {swapped}`. Otherwise f{fix[1:]}"
                 )
+            elif list(filled) == ["candidate"] and cell.kind == "lstm" and not exam.fresh:
+                fix = (
+                    "ONNX and TF1 keep the forget gate there: if the weights were ported, add labelled "
+                    f"data to tell. Otherwise f{fix[1:]}"
+                )
             yield Finding("warning", weights.layer.name, problem, fix, {"filled": filled}, retrain=True)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lstmdoctor.rules.draws import recurrence_untrained
-from lstmdoctor.rules.fills import chrono_slot, filled_slots
+from lstmdoctor.rules.fills import chrono_slot, filled_slots, is_jammed
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.weights import Weights
@@ -48,7 +48,7 @@ def _layer_odds(weights: Weights, with_biases: bool) -> np.ndarray:
     The sizes come from a logistic fit on the benchmark's models outside the report split, and on real ones.
     """
     alike, same_sign = weights.row_likeness
-    moved = _moved_alone(weights)
+    moved = _moved_alone(weights) * (not is_jammed(weights))
     if weights.slice_scores.max() < 3.5 and same_sign.max() < 4 and moved.max() < 0.4:  # chance gives as much
         return np.zeros(len(alike))
     odds = 0.75 * np.log(alike + 1e-3) - 0.85 * np.arcsinh(same_sign) + 0.3 * weights.feedback_scores

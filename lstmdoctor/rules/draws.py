@@ -40,7 +40,7 @@ def drawn_large(weights: Weights, size: float = LARGE) -> bool:
             slices.max() < (1.05 + 5 * chance) * slices.min() and weights.kurtosis < 3.15 + 15 * chance
         )
     # Both may have been drawn alike, which only a large matrix that is a draw to the last detail shows.
-    even = slices.max() < (1 + 5 * chance) * slices.min() and weights.slice_scores.max() < 3
+    even = slices.max() < (1 + 7 * chance) * slices.min() and weights.slice_scores.max() < 3
     return bool(matrix.entries >= 4000 and even and abs(weights.kurtosis - 3) < 15 * chance)
 
 

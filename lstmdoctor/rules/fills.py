@@ -20,6 +20,7 @@ THRESHOLDS = {
 }
 _DEFAULTS = {name: threshold.value for name, threshold in THRESHOLDS.items()}
 _FEWEST_UNITS = 4  # fewer can look alike by chance
+_JAMMING = 7
 _ROUNDING = 1e-3  # what two vectors that get the same updates drift apart by
 
 
@@ -63,6 +64,11 @@ def chrono_slot(weights: Weights) -> int | None:
             if abs(values.mean()) > 1 and (first + values).std() < 0.5 * values.std() > 0.1:
                 return slot if abs((first + values).mean()) < 0.2 * abs(values.mean()) else None
     return None
+
+
+def is_jammed(weights: Weights) -> bool:
+    """Whether a bias holds a whole gate shut or open."""
+    return weights.biases is not None and bool(abs(weights.biases[0].mean(1)).max() > _JAMMING)
 
 
 def quarter_is_filled(weights: Weights, limits: Limits) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.draws import drawn_large
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.weights import Weights
 
 _UPSTREAM = (*OUTSIDE_CAUSES, "stale-gradients")
+SWOLLEN = 4.0  # times the default size: from here on, a constant answer is put down to the rate
 
 
 @Rule(
@@ -76,6 +78,13 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
     return activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
 
 
+def _swelling(exam: Exam) -> float:
+    """The largest matrix, over its default size. The first layer's weight_ih also grows to fit a faint input."""
+    return max(
+        [w.recurrent.growth for w in exam.weights] + [w.input.growth for w in exam.weights if w.layer.index]
+    )
+
+
 def _lower_rate(growth: float) -> str:
     """Weights swell roughly in proportion to the rate; a good one about doubles them."""
     factor = next(factor for factor in (1000, 300, 100, 30, 10) if factor <= max(10, growth))
@@ -111,28 +120,45 @@ def _saturation_fix(weights: Weights, activity: Activity) -> str:
     means="The gates have the same values whatever the sequence holds, so the layer is a fixed filter that "
     "has not learned what to keep.",
     measured="Each gate's std between sequences at the same step. Means near 0.5 prove nothing: a "
-    "98%-accurate model had 0.51, 0.49 and 0.50. It is reported only when the model also lacks skill.",
+    "98%-accurate model had 0.51, 0.49 and 0.50. It is reported only when the model also lacks skill or, "
+    "with constant gates or shrunken weights, trails an untrained layer.",
     fine="In a model that works.",
     fix="Check the scale of the inputs, raise the learning rate or train for longer, and lower the weight "
     "decay.",
     depth=44,
     symptom_of=(*_UPSTREAM, "saturated-gates", "untrained-weights", "short-memory"),
     thresholds={
-        "response": Threshold(0.01, "Freshly initialised gates move by 0.02 to 0.1 on standardised input.")
+        "response": Threshold(0.01, "Freshly initialised gates move by 0.02 to 0.1 on standardised input."),
+        "shrunk": Threshold(
+            0.2, "The size of weight_hh that weight decay leaves; real models have 0.7 and more."
+        ),
     },
 )
 def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    cells = {layer.name: layer.cell for layer in exam.layers}
+    by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, activity in exam.activity.items():
-        keep = cells[name].keep_gate
+        keep, growth = by_name[name].layer.cell.keep_gate, by_name[name].recurrent.growth
         if keep and activity.response[keep] < limits["response"] and activity.pinned < 0.6:
+            if _swelling(exam) > SWOLLEN and optional(lambda: harm.answers_a_constant(exam)):
+                return  # the rate has killed the signal, which dead-hidden-state tells
             # Where training did move the weights and the target is in the state, the fault is further on.
             trained = all(weights.recurrent.growth > 1.05 for weights in exam.weights)
-            if activity.response[keep] < limits["response"] / 20:  # constant, which no head can explain
-                if not harm.is_hurt(exam):
+            if activity.response[keep] < limits["response"] / 20 or growth < limits["shrunk"]:
+                if not harm.is_hurt(exam):  # no head can explain a constant gate, or weights that have shrunk
                     return
             elif not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
                 return
+            fix = (
+                "Check the input's scale, raise the learning rate or train for longer, and turn off any "
+                "weight decay."
+            )
+            if growth < limits["shrunk"]:
+                fix = (
+                    f"weight_hh has shrunk to {growth:.2g} of its default size. Turn off the weight decay, "
+                    "and retrain."
+                )
+            elif exam.main.stats[name].gates[keep].mean.mean() > 0.999:
+                fix = f"The {keep} gate is jammed open. Start its bias at 1, and retrain."
             flat = [gate for gate, response in activity.response.items() if response < limits["response"]]
             means = ", ".join(
                 f"{gate} {float(exam.main.stats[name].gates[gate].mean.mean()):.2f}" for gate in flat
@@ -142,8 +168,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 name,
                 f"gates stay put ({means}), moving by {max(activity.response[g] for g in flat):.4f} between "
                 "sequences",
-                "Check the input's scale, raise the learning rate or train for longer, and turn off any "
-                "weight decay.",
+                fix,
                 {"response": activity.response},
                 retrain=True,
             )
@@ -176,16 +201,15 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     thresholds={
         "quiet": Threshold(0.01, "The std below which a unit counts as the same for every sequence."),
         "share": Threshold(0.9, "Of a layer's units."),
-        "swollen": Threshold(
-            5.0, "The size of weight_hh from which flat predictions are put down to the rate."
-        ),
         "frozen": Threshold(
             0.001, "The state's movement in the second half, over that in the first quarter."
         ),
     },
 )
 def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    growth = _swelling(exam)
     fix = "Lower the learning rate and any weight decay, standardise the input, and retrain."
+    fix = _lower_rate(growth) if growth > SWOLLEN else fix
     for name, activity in exam.activity.items():
         share = float((activity.final_spread < limits["quiet"]).mean())
         if share >= limits["share"]:
@@ -213,17 +237,16 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if exam.own and exam.head.dead_linear:
         yield _dead_relu(exam.head.dead_linear)
     elif harm.answers_a_constant(exam):
-        growth = max(weights.recurrent.growth for weights in exam.weights)
         if exam.head.dead_linear:
             yield _dead_relu(exam.head.dead_linear)
-        elif growth > limits["swollen"]:
+        elif growth > SWOLLEN:
             message = (
                 f"the states vary, but the predictions have only {exam.variation.spread:.1%} of the "
-                f"targets' spread, and weight_hh is {number(round(growth))} times its default size"
+                f"targets' spread, and the weights are {number(round(growth))} times their default size"
             )
             evidence = {"spread": exam.variation.spread, "weight_growth": growth}
             where = exam.head.last_linear or "model"
-            yield Finding("error", where, message, _lower_rate(growth), evidence, retrain=True)
+            yield Finding("error", where, message, fix, evidence, retrain=True)
 
 
 def _dead_relu(linear: str) -> Finding:

@@ -89,20 +89,22 @@ def is_outdone(exam: Exam, margin: float = USEFUL_GAIN) -> bool:
 
 
 def is_hurt(exam: Exam) -> bool:
-    """Poor or outdone. False where that cannot be told."""
-    return bool(optional(lambda: is_poor(exam) or is_outdone(exam)))
+    """Poor, or outdone by a linear fit or an untrained layer. False where that cannot be told."""
+    return bool(optional(lambda: is_poor(exam) or is_outdone(exam) or trails_untrained(exam)))
 
 
-def trails_untrained(exam: Exam) -> str | None:
+def trails_untrained(exam: Exam, margin: float = USEFUL_GAIN) -> str | None:
     """The proof, if an untrained layer with a linear head makes a third less error than a mediocre model."""
     own = optional(lambda: gain(exam))
     fit = optional(lambda: exam.untrained_fit) if own is not None and own < GOOD_GAIN else None
     if fit is None or not fit.skill.measures or fit.lead < 3 or verdict_on(fit.skill) != "yes":
         return None
     best = fit.model_skill.gain
-    if exam.rebuilt and (state := optional(lambda: exam.state_fit)):  # the guessed head may be what trails
+    # The guessed head may be what trails, unless it is a lone linear layer that has shown its skill.
+    guessed = exam.rebuilt and (len(exam.rebuilt.plan.head) > 1 or verdict_on(exam.skill) != "yes")
+    if guessed and (state := optional(lambda: exam.state_fit)):
         best = max(best, state.skill.gain)
-    if fit.skill.gain - best < max(USEFUL_GAIN, (1 - best) / 3):
+    if fit.skill.gain - best < max(margin, (1 - best) / 3):
         return None
     ours, theirs = fit.skill.measures[0], fit.model_skill.measures[0]
     return (

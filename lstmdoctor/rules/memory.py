@@ -140,7 +140,7 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
     means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer "
     "responds. It shows on sequences longer than those seen in training.",
     measured="The size of c by step must keep rising. The loss must also be significantly lower on the "
-    "last few steps alone, or early in the sequence, or on the shortest sequences.",
+    "last few steps alone, or early in the sequence, or, in a regression, on the shortest sequences.",
     fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
     fix="Train on sequences as long as those in use, or reset the state at the training length.",
     depth=40,
@@ -163,7 +163,7 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 shorter.lead > 3
                 or (shorter.lead > 1.5 and end > 2 * limits["size"] and harm.gain(exam) < 0.6)
             )
-            and shorter.gain > harm.LITTLE_GAIN
+            and shorter.gain > max(harm.LITTLE_GAIN, shorter.whole_gain)  # not merely less overconfident
             and shorter.whole_loss > limits["worsening"] * shorter.loss
         ):
             early, late = shorter.loss, shorter.whole_loss

@@ -13,7 +13,7 @@ from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.candidate import candidate_odds
 from lstmdoctor.rules.draws import never_trained
-from lstmdoctor.rules.fills import chrono_slot, filled_slots
+from lstmdoctor.rules.fills import chrono_slot, filled_slots, is_jammed
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import figure
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.weights import Weights
 
-_JAMMING_BIAS = 7
+_RAW_INPUT = 8  # a feature's size
 # Log odds, by slot. A forget gate that learned little can pass for the candidate; an output gate seldom does.
 _DOUBTS = np.array([0, 1.7, 0, 0.8])
 THRESHOLDS = {
@@ -139,10 +139,17 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
         return []
     suspected = own_order not in favoured
     # A gate that is jammed shut or open does less harm in almost any other slot.
-    jammed = any(w.biases and abs(w.biases[0].mean(1)).max() > _JAMMING_BIAS for w in every)
-    if not suspected and (jammed or any(each.pinned > 0.85 for each in exam.activity.values())):
+    jammed = any(map(is_jammed, every))
+    first = next(iter(exam.activity.values()))
+    swamped = first.input_size.max() > _RAW_INPUT and first.pinned > 0.5
+    if not suspected and (jammed or swamped or any(each.pinned > 0.85 for each in exam.activity.values())):
         return []
     orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
+    # A forget bias in PyTorch's slot shows that the gate is there, however another order may score.
+    if not suspected and _by_forget_bias(every, [own_order]):
+        orders = _by_forget_bias(every, orders)
+    if not orders:
+        return []
     readings = [(order, offset) for order in orders for offset in sorted({0.0, _offset(order)})]
     trials = exam.order_trials(names, readings, any_scale=not suspected)
     best, as_is = trials.others[0], trials.as_is
@@ -155,11 +162,12 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     agrees = (suspected and order in favoured) or _by_forget_bias(every, [own_order, order]) == [order]
     saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
     lead *= 2 / 3 if best.loss < as_is.loss / 4 else 1  # chance leads are small
+    saving *= 2 / 3 if best.lead_over(as_is) > 5 else 1  # much of a noisy task's loss cannot be saved
     gained = best.skill.gain - as_is.skill.gain
     large = best.loss < (1 - saving) * as_is.loss or (
         gained > saving / 2 and exam.problem.kind != "regression"
     )
-    if not large or best.lead_over(as_is) < lead or gained < (0 if agrees else 0.02):
+    if not large or best.lead_over(as_is) < lead or gained < (0 if agrees and suspected else 0.02):
         return []
     if harm.verdict_on(best.skill) != "yes":
         return []

@@ -68,12 +68,18 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         mean, std = first.input_size, np.zeros(1)
     worst = int(np.hypot(mean, std).argmax())
     size = min(np.hypot(mean, std)[worst], first.input_size.max())
-    hurt, gain = harm.is_hurt(exam), optional(lambda: harm.gain(exam))
-    large = size > limits["size"] and first.drive > limits["drive"] / (1 + hurt)
     # A short stretch of a min-max scaled series varies little too, but not around 0.
     faint = first.drive_spread < limits["faint"] and 0 < std.max() < (0.05 if size < 0.1 else 0.003)
-    worth_trying = (faint or size > limits["size"] / 3) and gain is not None and gain < harm.EXCELLENT_GAIN
-    cure = optional(lambda: _cure(exam.rescaling)) if worth_trying else None
+    suspect = faint or size > limits["size"] / 3
+    if not suspect and std.max() > 0.1:
+        return
+    hurt, gain = suspect and harm.is_hurt(exam), optional(lambda: harm.gain(exam))
+    large = size > limits["size"] and first.drive > limits["drive"] / (1 + hurt)
+    cure = (
+        optional(lambda: _cure(exam.rescaling, suspect))
+        if gain is not None and gain < harm.EXCELLENT_GAIN
+        else None
+    )
 
     severity: Severity = "error"
     if large or (cure and not faint):
@@ -97,10 +103,10 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         )
     fix = _advice(exam, "each feature", code)
     if cure:
-        score = cure.scaled.measures[0]
-        message += f"; with {cure.scale} scaling, {score.metric} is {figure(score.value)}"
+        scale, score = cure.scale, cure.scaled.measures[0]
+        message += f"; with {scale} scaling, {score.metric} is {figure(score.value)}"
         how = (
-            f"Add --scale {cure.scale} --scale-from TRAIN"
+            f"Add --scale {scale} --scale-from TRAIN"
             if exam.data.scaling
             else "Scale the data as in training"
         )
@@ -116,13 +122,14 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     yield Finding(severity, "input", message, fix, evidence, retrain=not cure)
 
 
-def _cure(trial: Rescaling) -> Rescaling | None:
-    """The trial, if scaling halves what the model lacks of a perfect score and that is no trifle."""
-    before, after = trial.as_is.gain, trial.scaled.gain
-    cures = (
-        after - before > max(harm.USEFUL_GAIN, (1 - before) / 2) and harm.verdict_on(trial.scaled) == "yes"
-    )
-    return trial if cures else None
+def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
+    """A trial in which scaling halves what the model lacks of a perfect score, if that is no trifle."""
+    for trial in trials[: 1 + at_any_level]:
+        before, after = trial.as_is.gain, trial.scaled.gain
+        halves = after - before > max(harm.USEFUL_GAIN, (1 - max(before, 0)) / 2 - min(before, 0))
+        if halves and harm.verdict_on(trial.scaled) == "yes":
+            return trial
+    return None
 
 
 @Rule(
@@ -172,11 +179,10 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
 
     floor, ceiling = exam.head.reach or (np.nan, np.nan)
-    if (targets**2).mean() ** 0.5 < limits["size"] or (
-        floor < targets.min() and targets.max() < ceiling and not piled
-    ):
-        return
     straining = max(-low, high) > 0.7 * max(-floor, ceiling)
+    in_reach = floor < targets.min() and targets.max() < ceiling and not piled
+    if (targets**2).mean() ** 0.5 < limits["size"] or (in_reach and not (straining and harm.is_hurt(exam))):
+        return
     if straining or harm.is_hurt(exam) or (piled and harm.gain(exam) < harm.GOOD_GAIN):
         message += f", and the head can give at most {number(ceiling)}" * straining
         # A head that was trained on scaled targets is small, and follows them.

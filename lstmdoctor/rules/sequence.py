@@ -33,8 +33,8 @@ _ROUTES = {
     "Answers depend on padded steps, or real steps are cut off",
     means="The state keeps changing through the padding, so the same sequence gets another answer in "
     "another batch. Common forms: `out[:, -1]` or `h_n` without packing, the last position after "
-    "unpacking, unmasked pooling or attention, a reverse pass through padding, and `length − 1` on left "
-    "padding.",
+    "unpacking, unmasked pooling or attention, a reverse pass through padding, packing `lengths − 1`, and "
+    "`length − 1` on left padding.",
     measured="Each sequence is run with its padding and without, and the gradient shows which positions "
     "the head reads. From a checkpoint alone the head must fit the padded position significantly better "
     "than the true end; on a tie the rule is skipped, and says how many predictions are at stake.",
@@ -61,6 +61,11 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return _untold(exam)
     if optional(lambda: exam.wiring.mixing):
         raise Unavailable("outputs depend on their batch-mates, which hides any effect of the padding")
+    if exam.own and (lost := exam.steps_cut_off):
+        message = f"the packed lengths are {lost} short, so the end of each sequence is never read"
+        fix = "Pack the lengths themselves; only an index is length − 1. Then retrain."
+        yield Finding("warning", next(iter(exam.probe)), message, fix, {"steps": lost}, retrain=True)
+        return
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
     explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
@@ -112,7 +117,9 @@ def _untold(exam: Exam) -> None:
 
 def _padding_fix(effect: PaddingEffect, layer: Layer) -> str:
     if effect.route == "cut-off":
-        return "Pad on the right, or read the last position, then retrain:\nlast = out[:, -1]"
+        return (
+            "Pad on the right; or read the last position, without packing. Then retrain:\nlast = out[:, -1]"
+        )
     if effect.stepwise:
         return (
             "Keep each sequence's state from its last real step, then retrain:\n"

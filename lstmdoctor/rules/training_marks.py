@@ -69,7 +69,11 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         parts, matrix = _untouched(weights, limits), weights.recurrent
         if parts and not (poor and barely and parts == ["weight_hh"]):
             complaint = _as_initialised(weights, parts, exam.modules[weights.layer.module], limits)
-        elif matrix.growth < (GONE if poor is False else limits["decayed"]):
+        elif matrix.growth < limits["decayed"] and _only_last_step_read(
+            weights, exam.modules[weights.layer.module]
+        ):
+            complaint = _last_step_complaint(weights, "has decayed to nothing")
+        elif matrix.growth < (limits["decayed"] if poor is not False or _falls_short(exam) else GONE):
             complaint = _decayed("weight_hh", matrix)
         elif weights.input.growth < GONE**2:  # huge inputs call for tiny weights
             complaint = _decayed("weight_ih", weights.input)
@@ -95,8 +99,10 @@ def _as_initialised(
     """The message and the fix."""
     if len(parts) > 1 and weights.layer.index and not _untouched(module[0], limits):
         return (
-            "this layer is still as initialised, though the first one is trained: nothing reads it",
-            "If the head reads h_n[0], which is the first layer's state, read h_n[-1] and retrain.",
+            "this layer is still as initialised, though the first one is trained: it is frozen, or nothing "
+            "reads it",
+            "If the head reads h_n[0], which is the first layer's state, read h_n[-1]. Otherwise check "
+            "that the optimizer has its parameters. Then retrain.",
         )
     if parts != ["weight_hh"]:
         return (
@@ -106,18 +112,32 @@ def _as_initialised(
             "train for longer.",
         )
     if weights.layer.reverse and weights is module[-1] and not _untouched(module[-2], limits):
-        state = "(h_n, _)" if weights.layer.cell.kind == "lstm" else "h_n"
-        return (
-            "weight_hh never changed: the head reads the last position, where this direction has seen one "
-            "step",
-            "Read both directions' final states, then retrain:\n"
-            f"_, {state} = {in_code(weights.layer.module)}(x)\n"
-            "last = torch.cat([h_n[-2], h_n[-1]], dim=1)",
-        )
+        return _last_step_complaint(weights, "never changed")
     return (
         "weight_hh is still as it was initialised, so the layer has learned nothing about order",
         "Feed sequences longer than one step as (batch, time, features), check that weight_hh is not "
         "frozen, then retrain.",
+    )
+
+
+def _falls_short(exam: Exam) -> bool:
+    copy = optional(lambda: exam.persistence)
+    return harm.is_hurt(exam) or (copy is not None and copy.saved.value < -1)
+
+
+def _only_last_step_read(weights: Weights, module: list[Weights]) -> bool:
+    """The top reverse layer is in use, but not its recurrence, while that of the forward one is."""
+    top_reverse = weights.layer.reverse and weights is module[-1]
+    return top_reverse and min(weights.input.growth, module[-2].recurrent.growth) > 0.3
+
+
+def _last_step_complaint(weights: Weights, fate: str) -> tuple[str, str]:
+    state = "(h_n, _)" if weights.layer.cell.kind == "lstm" else "h_n"
+    return (
+        f"weight_hh {fate}: the head reads the last position, where this direction has seen one step",
+        "Read both directions' final states, then retrain:\n"
+        f"_, {state} = {in_code(weights.layer.module)}(x)\n"
+        "last = torch.cat([h_n[-2], h_n[-1]], dim=1)",
     )
 
 

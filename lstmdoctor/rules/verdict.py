@@ -91,6 +91,8 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if harm.is_outdone(exam, harm.LITTLE_GAIN):
         fit = exam.pooled_input_fit.skill.measures[0]
         return f"a linear fit on the inputs' mean does far better ({fit.metric} {figure(fit.value)})"
+    if harm.gain(exam) < 0.5 and (proof := harm.trails_untrained(exam, margin=0.4)):
+        return proof
     if copy and trails:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None

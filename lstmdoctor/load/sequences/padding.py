@@ -35,7 +35,7 @@ class Padding(NamedTuple):
 
     @property
     def value(self) -> float:
-        return float(self.step.flat[0])
+        return float(self.step.flat[0]) + 0.0  # masking by multiplication leaves −0
 
     def __str__(self) -> str:
         value = f"{self.value:.7g}" if self.vector is None else "a constant vector"
