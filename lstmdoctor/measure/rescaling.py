@@ -27,7 +27,7 @@ class Rescaling:
 
 
 def try_rescaling(exam: Exam) -> list[Rescaling]:
-    """A regression is scored a second time at its best offset and scale, as its targets may be unscaled too."""
+    """A regression is scored again at its best offset and scale, as its targets may be unscaled too."""
     problem = exam.problem
     rows, batch = next(exam.batches(exam.rows[: sampling.affordable(exam.data, exam.layers, 0.1, 32, 256)]))
     if not batch.x.is_floating_point():

@@ -79,7 +79,7 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
 
 
 def _swelling(exam: Exam) -> float:
-    """The largest matrix, over its default size. The first layer's weight_ih also grows to fit a faint input."""
+    """The largest matrix, over its default size; not the first weight_ih, which adapts to the input."""
     return max(
         [w.recurrent.growth for w in exam.weights] + [w.input.growth for w in exam.weights if w.layer.index]
     )

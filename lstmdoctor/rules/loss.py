@@ -114,6 +114,8 @@ def _is_stuck(run: Run, fall: float) -> bool:
     if held and held.points >= 5 and held.fall < max(0.02, held.fall_error):
         # Validation uses the same rows each time, so it settles what the training batches leave open.
         too_noisy, fell = False, fell and loss.fall > 2.5 * loss.fall_error
+        if held.y.max() - held.lowest < 0.01 * held.scale and loss.fall < 2 * CLEAR_FALL:
+            return True
     just_begun = run.log.by_batch and run.log.unit == "step" and loss.x[-1] < 100 and loss.drift(0) > 0.01
     falling = loss.fall > 0 and loss.drift(0.5) > max(fall / 2.5, 3 * loss.noise / loss.scale)
     held_fell = (

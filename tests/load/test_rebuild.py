@@ -39,6 +39,7 @@ MODELS = {
     "relu before the head": lambda: Net(outputs=1, read=lambda out: out[:, -1].relu()),
     "mean": lambda: Net(outputs=1, read=lambda out: out.mean(1)),
     "max": lambda: Net(outputs=1, read=lambda out: out.amax(1)),
+    "sum": lambda: Net(outputs=1, read=lambda out: out.sum(1)),
     "flattened": lambda: Net(head=nn.Linear(240, 1), read=lambda out: out.flatten(1)),
     "tanh inside": lambda: Net(head=mlp(nn.Tanh())),
     "batch norm inside": lambda: Net(head=mlp(nn.BatchNorm1d(16), nn.ReLU())),

@@ -327,3 +327,34 @@ def test_a_tables_target_that_training_did_not_scale_like_its_inputs(unit, verdi
         examine(model, table, window=12, columns="reading", target="life", scale="standard").verdict
         == verdict
     )
+
+
+def test_data_on_a_smaller_scale_than_in_training_needs_no_retraining(diagnose):
+    finding = diagnose(fit(Net(outputs=1), *values()), changed(values, lambda x: x / 20)).findings[0]
+    assert (finding.rule, finding.retrain) == ("unscaled-input", False)
+
+
+def test_large_targets_count_where_an_untrained_layer_does_far_better(diagnose):
+    data = changed(values, targets=lambda y: 300 * y)
+    assert faults(diagnose(fit(Net(hidden=64, outputs=1), *data, steps=100), data))[0] == "unscaled-target"
+
+
+def test_a_mediocre_model_that_an_untrained_layer_far_outdoes_is_not_called_healthy():
+    x, y = classes(1000)
+    report = examine(fit(Net(), x, x[:, -1].argmax(1)), (x, y))
+    assert (report.verdict, report.score.skill) == ("inconclusive", "yes")
+    assert "an untrained layer" in report.headline
+
+
+@pytest.mark.parametrize(("short", "found"), [(0, []), (1, ["padded-readout"])])
+def test_lengths_that_are_packed_one_short(short, found):
+    class Packing(Net):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths - short, True, False)
+            return self.fc(self.lstm(packed)[1][0][-1])
+
+    x, lengths = torch.randn(300, 10, 3), torch.randint(4, 11, (300,))
+    x[torch.arange(10) >= lengths[:, None]] = 0
+    model = Packing()
+    model.load_state_dict(fit(Net(), *classes()).state_dict())
+    assert faults(examine(model, {"x": x, "lengths": lengths, "y": model(x, lengths).argmax(1)})) == found

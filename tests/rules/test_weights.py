@@ -178,3 +178,8 @@ def test_a_bias_missed_in_another_module_is_a_note():
     assert [(f.rule, f.severity, f.where) for f in examine(model).findings] == [
         ("partial-forget-bias", "note", "1.l0")
     ]
+
+
+def test_a_forget_bias_in_its_place_rules_out_an_order_that_scores_better():
+    model, (x, _) = fit(filled(FORGET), *classes()), classes()
+    assert "gate-order" not in faults(examine(model, (x, stored_as(model, "figo")(x).argmax(1))))
