@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +59,13 @@ class Sweep:
         return (values if self.unsort is None else values[:, self.unsort]).transpose(0, 1)
 
 
+class Packing(NamedTuple):
+    """Both are None where the rows came sorted."""
+
+    sort: Tensor | None
+    unsort: Tensor | None
+
+
 Observer = Callable[[Sweep, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # does what Sweep.run does
 
 
@@ -87,73 +94,57 @@ class Replayer:
 
         x, lengths = _time_first(call)
         packed = call.input if isinstance(call.input, PackedSequence) else None
-        order = (None, None) if packed is None else (packed.sorted_indices, packed.unsorted_indices)
-        output, final = self._sweep(call.name, call.module, x, lengths, states, packed is not None, *order)
+        packing = None if packed is None else Packing(packed.sorted_indices, packed.unsorted_indices)
+        output, final = self._sweep(layers, call.module, x, lengths, states, packing)
         return _as_result(call, output.to(given.dtype), lengths, [state.to(given.dtype) for state in final])
 
     def run_bare(self, module: nn.Module, x: Tensor, lengths: Tensor | None, state: Any = None) -> None:
         """Shows the observer a bare module on batch-first `x`, as if packed, without calling the module."""
-        like = self.equations("", module)[0].weight
-        x = x.reshape(*x.shape[:2], -1).to(like.device)
-        if lengths is None or int(lengths.min()) == x.shape[1]:
-            lengths, sort, unsort = torch.full((len(x),), x.shape[1]), None, None
-        else:
-            lengths, sort = lengths.sort(descending=True, stable=True)
-            sort, unsort = sort.to(x.device), sort.argsort().to(x.device)
-            x = x.index_select(0, sort)
-        states = [part.to(like.device) for part in _parts(state)]
-        if not _fit(states, self.equations("", module), len(x)):
+        layers = self.equations("", module)
+        device, packing = layers[0].weight.device, None
+        x, states = x.reshape(*x.shape[:2], -1).to(device), [part.to(device) for part in _parts(state)]
+        if not _fit(states, layers, len(x)):
             raise InputError(
                 "state must be as the module takes it: h, or (h, c) for an LSTM, each (layers, N, H)"
             )
-        self._sweep(
-            "", module, x.transpose(0, 1), lengths, states, sort is not None, sort, unsort, answer=False
-        )
+        if lengths is None or int(lengths.min()) == x.shape[1]:
+            lengths = torch.full((len(x),), x.shape[1])
+        else:
+            lengths, sort = lengths.sort(descending=True, stable=True)
+            packing = Packing(sort.to(device), sort.argsort().to(device))
+            x = x.index_select(0, sort.to(device))
+        self._sweep(layers, module, x.transpose(0, 1), lengths, states, packing, answer=False)
 
     def _sweep(
         self,
-        name: str,
+        layers: list[Equations],
         module: nn.Module,
         x: Tensor,
         lengths: Tensor,
         states: Sequence[Tensor],
-        packed: bool,
-        sort: Tensor | None,
-        unsort: Tensor | None,
+        packing: Packing | None,
         answer: bool = True,
     ) -> tuple[Tensor, list[Tensor]]:
         """Runs each layer over (T, N, D) and, if it must `answer`, returns the output and final states."""
-        layers, (steps, rows), threads = self.equations(name, module), x.shape[:2], torch.get_num_threads()
-        first, last = layers[0].layer, layers[-1].layer
+        first, (steps, rows), threads = layers[0].layer, x.shape[:2], torch.get_num_threads()
+        packed, (sort, unsort), finals = packing is not None, packing or (None, None), []
         # PyTorch's own threads spin for some milliseconds after any job, and would hold up ours.
         with cores(1 if x.is_cpu and steps * rows * len(first.weight_ih) >= SHARED_FROM else threads):
-            x = x.to(first.weight_ih.dtype)
-            initial = [
-                x.new_zeros(len(layers), rows, size) for size in (first.output_size, first.hidden_size)
-            ]
-            for slot, state in enumerate(states):
-                state = state.to(x.dtype).reshape(len(layers), rows, -1)
-                initial[slot] = state if sort is None else state[:, sort]
-            offset, continues = self._follow(module, steps, initial[0] if states else None, rows)
+            x, ends = x.to(first.weight_ih.dtype), (lengths - 1).to(x.device)
+            h, c = _initial_state(layers, x, states, sort)
+            offset, continues = self._follow(module, steps, h if states else None, rows)
             real, step = (part.to(x.device) for part in self._place(lengths, offset, steps, packed))
-            ends, listed = (lengths - 1).to(x.device), lengths.tolist()
-            orders = [None, _reversal(steps, ends)] if last.reverse else [None]
+            orders = [None, _reversal(steps, ends)] if layers[-1].layer.reverse else [None]
+            courses = [Course(lengths.tolist(), order, threads) for order in orders]
+            masks = [(_turned(real, order), _turned(step, order)) for order in orders]
 
-            finals = []
             for start in range(0, len(layers), len(orders)):
                 needed, outputs = answer or start + len(orders) < len(layers), []
                 joined = zeros(x, steps * needed, rows, len(orders) * first.output_size)
-                for index, (order, part) in enumerate(
-                    zip(orders, joined.chunk(len(orders), 2), strict=True), start
-                ):
-                    course, masks = (
-                        Course(listed, order, threads),
-                        (_turned(real, order), _turned(step, order)),
-                    )
-                    sweep = Sweep(
-                        layers[index], course, *masks, continues, packed, unsort, part if needed else None
-                    )
-                    hidden, last_cell = self.observe(sweep, x, initial[0][index], initial[1][index])
+                for way, part in enumerate(joined.chunk(len(orders), 2)):
+                    at, output = start + way, part if needed else None
+                    sweep = Sweep(layers[at], courses[way], *masks[way], continues, packed, unsort, output)
+                    hidden, last_cell = self.observe(sweep, x, h[at], c[at])
                     finals += [(sweep.at(hidden, ends), last_cell)] if answer else []
                     outputs.append(hidden)
                 x = torch.cat(outputs, -1) if outputs[0].requires_grad else joined
@@ -207,6 +198,19 @@ def _fit(states: Sequence[Tensor], layers: list[Equations], rows: int) -> bool:
     sizes = (layer.output_size, layer.hidden_size)[: 1 + (layer.cell.kind == "lstm")]
     wanted = [tuple(axis for axis in (len(layers), rows, size) if axis > 1) for size in sizes]
     return not states or [state.squeeze().shape for state in states] == wanted
+
+
+def _initial_state(
+    layers: list[Equations], x: Tensor, given: Sequence[Tensor], sort: Tensor | None
+) -> list[Tensor]:
+    """h and c, each (layers, N, size), in the order of the packed rows."""
+    layer, shape = layers[0].layer, (len(layers), x.shape[1])
+    states = [
+        state.to(x.dtype).reshape(*shape, -1)[:, slice(None) if sort is None else sort] for state in given
+    ]
+    return states + [
+        x.new_zeros(*shape, size) for size in (layer.output_size, layer.hidden_size)[len(states) :]
+    ]
 
 
 def _reversal(steps: int, ends: Tensor) -> Tensor:

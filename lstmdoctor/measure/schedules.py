@@ -111,20 +111,14 @@ def run_layer(
 
     @torch.inference_mode()  # which also makes each operation cheaper to call
     def run(rows: slice) -> None:
-        h_now, c_now = h[rows], c[rows]
+        h_now, c_now, every_row = h[rows], c[rows], torch.arange(len(h), device=h.device)
         for steps, block, ended in _blocks(equations, lengths[rows], len(shares)):
             live = slice(rows.start, rows.start + block.rows * rows.step, rows.step)
-            at = (
-                (steps, live)
-                if order is None
-                else (order[steps, live], torch.arange(len(h), device=h.device)[live])
-            )
+            at = (steps, live) if order is None else (order[steps, live], every_row[live])
             block.fill(x[at], h_now[: block.rows], c_now[: block.rows])
             h_now, c_now = block.h[-1], block.c[-1]
             if ends := lengths[rows][ended]:
-                last_cell[rows][ended] = block.c[
-                    torch.tensor(ends) - steps.start, torch.arange(ended.start, ended.stop)
-                ]
+                last_cell[rows][ended] = block.c[torch.tensor(ends) - steps.start, every_row[ended]]
             if hidden is not None:
                 hidden[at] = block.steps.hidden
             on_block(steps, live, block.steps)
