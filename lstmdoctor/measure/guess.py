@@ -194,10 +194,17 @@ def _changed(guess: Guess, name: str, value: Any) -> Guess:
 def _search(
     usual: Guess, choices: dict[str, list[Any]], answers: Callable[[Guess], Answers], problem: Problem
 ) -> Guess:
-    best = usual
-    for _ in range(2):
-        for name, values in choices.items():
-            best = min((_changed(best, name, value) for value in values), key=lambda g: answers(g).loss.sum())
+    def loss(guess: Guess) -> float:
+        return float(answers(guess).loss.sum())
+
+    def descend(names: list[str]) -> Guess:
+        best = usual
+        for name in 2 * names:
+            best = min((_changed(best, name, value) for value in choices[name]), key=loss)
+        return best
+
+    # Under a wrong activation a wrong readout can lead, and the other way round, so each is tried first.
+    best = min(descend(list(choices)), descend(sorted(choices, key=lambda name: name != "between")), key=loss)
     # Take back each departure that does not earn its place.
     for name in ("between", "last", "first", "readout"):
         plainer = _changed(best, name, getattr(usual, name))

@@ -71,6 +71,9 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
     heavy = activity.pinned > limits["certain"]
     if harm.is_hurt(exam):
         return True
+    untrained = optional(lambda: exam.untrained_fit) if activity.pinned < 0.9 else None
+    if untrained and untrained.lead < -3:  # on a hard task, such as the next character, no score is high
+        return False
     if heavy and extreme:
         return harm.gain_below(exam, harm.EXCELLENT_GAIN)
     if heavy or extreme:

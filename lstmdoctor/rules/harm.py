@@ -89,8 +89,16 @@ def is_outdone(exam: Exam, margin: float = USEFUL_GAIN) -> bool:
 
 
 def is_hurt(exam: Exam) -> bool:
-    """Poor, or outdone by a linear fit or an untrained layer. False where that cannot be told."""
-    return bool(optional(lambda: is_poor(exam) or is_outdone(exam) or trails_untrained(exam)))
+    """Poor, or outdone by a linear fit, a copy or an untrained layer. False where that cannot be told."""
+    return bool(
+        optional(lambda: is_poor(exam) or is_outdone(exam) or _trails_copy(exam) or trails_untrained(exam))
+    )
+
+
+def _trails_copy(exam: Exam) -> bool:
+    """Twice the error of repeating the last value, in a forecast that is not excellent anyway."""
+    copy = exam.persistence if gain(exam) < EXCELLENT_GAIN and exam.data.scaling != "fitted" else None
+    return copy is not None and copy.saved.value < -1 and copy.saved.z < -SURE
 
 
 def trails_untrained(exam: Exam, margin: float = USEFUL_GAIN) -> str | None:

@@ -163,7 +163,9 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 shorter.lead > 3
                 or (shorter.lead > 1.5 and end > 2 * limits["size"] and harm.gain(exam) < 0.6)
             )
-            and shorter.gain > max(harm.LITTLE_GAIN, shorter.whole_gain)  # not merely less overconfident
+            and shorter.gain
+            > max(harm.LITTLE_GAIN, shorter.whole_gain + 0.05)  # not merely less overconfident
+            and shorter.whole_gain < harm.EXCELLENT_GAIN
             and shorter.whole_loss > limits["worsening"] * shorter.loss
         ):
             early, late = shorter.loss, shorter.whole_loss

@@ -137,7 +137,7 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     # Behind random weights, any order can win by chance.
     if any(map(never_trained, exam.weights)) or optional(lambda: bool(exam.wiring.unregistered)):
         return []
-    suspected = own_order not in favoured
+    suspected = own_order not in favoured and not all(filled_slots(every))  # such a fill breaks the symmetry
     # A gate that is jammed shut or open does less harm in almost any other slot.
     jammed = any(map(is_jammed, every))
     first = next(iter(exam.activity.values()))

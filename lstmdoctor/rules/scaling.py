@@ -48,6 +48,7 @@ def _advice(exam: Exam, what: str, code: str) -> str:
     depth=16,
     thresholds={
         "size": Threshold(8.0, "The root mean square of the largest feature. Scaled ones stay below 3."),
+        "extreme": Threshold(50.0, "The same, where no harm was measured. Working models cope with 20."),
         "drive": Threshold(
             3.0, "The input's share of the pre-activations; a sigmoid is flat beyond about 4."
         ),
@@ -87,7 +88,8 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         message += f", which pins {first.pinned:.0%} of the gate values of {name}" * (first.pinned > 0.05)
         if not hurt and not cure:
             excused = not harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
-            severity = "note" if excused or first.pinned <= limits["pinned"] else "warning"
+            extreme = size > limits["extreme"] and first.pinned > limits["pinned"]
+            severity = "warning" if extreme and not excused else "note"
     elif faint and (hurt or cure or harm.gain(exam) < 0.5):
         message = (
             f"no feature has a std above {number(std.max())}, which moves the gates by "

@@ -175,7 +175,7 @@ def pooling_suffices(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "note",
             "model",
             f"a linear fit on the inputs' mean over time has {pooled.metric} {figure(pooled.value)}; the "
-            f"model has {figure(model.value)}",
+            f"model has {figure(model.value)}" + " at its best offset and scale" * (model.metric == "R²"),
             "Try mean pooling with a linear head as a baseline.",
             {"metric": pooled.metric, "pooled": pooled.value, "model": model.value},
         )

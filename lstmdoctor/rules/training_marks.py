@@ -73,7 +73,7 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
             weights, exam.modules[weights.layer.module]
         ):
             complaint = _last_step_complaint(weights, "has decayed to nothing")
-        elif matrix.growth < (limits["decayed"] if poor is not False or _falls_short(exam) else GONE):
+        elif matrix.growth < (limits["decayed"] if poor is not False or harm.is_hurt(exam) else GONE):
             complaint = _decayed("weight_hh", matrix)
         elif weights.input.growth < GONE**2:  # huge inputs call for tiny weights
             complaint = _decayed("weight_ih", weights.input)
@@ -118,11 +118,6 @@ def _as_initialised(
         "Feed sequences longer than one step as (batch, time, features), check that weight_hh is not "
         "frozen, then retrain.",
     )
-
-
-def _falls_short(exam: Exam) -> bool:
-    copy = optional(lambda: exam.persistence)
-    return harm.is_hurt(exam) or (copy is not None and copy.saved.value < -1)
 
 
 def _only_last_step_read(weights: Weights, module: list[Weights]) -> bool:

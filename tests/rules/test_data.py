@@ -358,3 +358,10 @@ def test_lengths_that_are_packed_one_short(short, found):
     model = Packing()
     model.load_state_dict(fit(Net(), *classes()).state_dict())
     assert faults(examine(model, {"x": x, "lengths": lengths, "y": model(x, lengths).argmax(1)})) == found
+
+
+def test_moderately_large_input_that_the_model_copes_with_is_a_note(diagnose):
+    x, y = changed(classes, lambda x: 15 * x)
+    model = fit(Net(), x, y)
+    y = torch.where(torch.rand(len(y)) < 0.2, y.roll(1), model(x).argmax(1))
+    assert [(f.rule, f.severity) for f in diagnose(model, (x, y)).findings] == [("unscaled-input", "note")]

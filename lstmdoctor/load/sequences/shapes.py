@@ -136,6 +136,8 @@ def _with_features(x: Column, features: int, notes: list[str]) -> Column:
     remedy = f"expected (sequences, steps, {features})"
     if kind_of(x) in "iu" and len(shape) == 2:
         remedy = "it has no embedding, so encode token ids as in training, or add --model"
+    elif len(shape) == 3 and shape[1] * shape[2] == features:
+        remedy = "if forward() flattens each sequence into a single step, add --model"
     raise InputError(f"{takes(features)}, but x has shape {shape}: {remedy}")
 
 
