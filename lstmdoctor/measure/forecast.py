@@ -49,7 +49,7 @@ def persistence(exam: Exam) -> Persistence | None:
         features.append(feature)
     errors = (repeated - answers.target) ** 2
     r_squared = 1 - errors.sum() / ((answers.target - exam.skill.baseline_answers) ** 2).sum()
-    copied = ((answers.predicted - repeated) ** 2).mean() < 0.1 * repeated.var()
+    copied = exact is not None or ((answers.predicted - repeated) ** 2).mean() < 0.1 * repeated.var()
     # No forecast, unless the model itself copies that input; or an autoencoder
     if (r_squared <= 0 and not copied) or (exam.problem.per_step and r_squared > 1 - 1e-9):
         return None
@@ -73,8 +73,10 @@ def copied_feature(data: Data, answers: Answers, problem: Problem) -> int | None
     if problem.kind != "regression" or data.x.dtype.kind != "f":
         return None
     first = answers.where(answers.column == answers.column[0])
-    feature, error = _nearest(data, first.row, _last_steps(data, first, problem), first.predicted)
-    return feature if error < 0.03 * min(first.predicted.var(), first.loss.mean()) else None
+    feature, errors = _nearest(data, first.row, _last_steps(data, first, problem), first.predicted)
+    # All but the worst tenth, since a copy falls short on spikes.
+    error, loss, spread = np.quantile(errors, 0.9), np.quantile(first.loss, 0.9), first.predicted.var()
+    return feature if error < 0.03 * min(2.7 * spread, loss) else None
 
 
 def _last_steps(data: Data, answers: Answers, problem: Problem) -> np.ndarray:
@@ -84,12 +86,13 @@ def _last_steps(data: Data, answers: Answers, problem: Problem) -> np.ndarray:
     return data.lengths[answers.row] - 1 if data.pad_side == "right" else np.full(len(answers.row), -1)
 
 
-def _nearest(data: Data, rows: np.ndarray, steps: np.ndarray, values: np.ndarray) -> tuple[int, float]:
-    """The feature that is closest to `values` at these places, and its mean squared distance."""
+def _nearest(data: Data, rows: np.ndarray, steps: np.ndarray, values: np.ndarray) -> tuple[int, np.ndarray]:
+    """The feature that is closest to `values` at these places, and its squared distances."""
     few = slice(None, None, -(-len(rows) // 1000))
     inputs = data.x[rows[few], steps[few]].reshape(len(rows[few]), -1)
-    errors = ((inputs - values[few, None]) ** 2).mean(0)
-    return int(errors.argmin()), float(errors.min())
+    errors = (inputs - values[few, None]) ** 2
+    feature = int(errors.mean(0).argmin())
+    return feature, errors[:, feature]
 
 
 def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:

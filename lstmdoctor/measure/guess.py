@@ -213,6 +213,9 @@ def _search(
         if name == "readout" and problem.kind == "regression":
             pair = pair[0].rescaled(), pair[1].rescaled()
         best = best if clearly_better(*pair, problem, caution) else plainer
+    # A sum can make up for a head that is too small. A head trained on one has found the targets' scale.
+    if best.readout == "sum" != usual.readout and problem.kind == "regression":
+        best = best if answers(best).rescaled().loss.sum() > 0.85 * loss(best) else usual
     # To blame the padding, it must also beat the readouts that would clear the model.
     for readout in choices["readout"] if best.reads_padding else ():
         innocent = _changed(best, "readout", readout)

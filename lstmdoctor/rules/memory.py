@@ -176,7 +176,13 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "If it was trained on shorter sequences, feed only as many as in training (about "
                 f"{shorter.steps} steps). Otherwise lower the forget bias, and retrain."
             )
-        elif trend and trend.z > 3 and trend.late > 2 * trend.early and trend.late_gain < 0.5:
+        elif (
+            trend
+            and trend.z > 3
+            and trend.late > 2 * trend.early
+            and trend.late_gain < 0.5
+            and (exam.problem.per_step or harm.gain(exam) < harm.GOOD_GAIN)  # longer counts are harder
+        ):
             early, late = trend.early, trend.late
             message += f", and the loss with it, from {number(early)} to {number(late)}"
         else:

@@ -171,6 +171,11 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
         return []
     if harm.verdict_on(best.skill) != "yes":
         return []
+    # Where the weights could have shown this order and did not, a poor model made less poor proves nothing.
+    if not agrees and order.find("g") not in (-1, 2) and best.skill.gain < 0.5:
+        untrained = optional(lambda: exam.untrained_fit)
+        if untrained and untrained.skill.gain > best.skill.gain + harm.USEFUL_GAIN:
+            return []
     # Another order can help merely by forgetting sooner, in a model that is run on too long a sequence.
     shorter = optional(lambda: exam.truncation.best) if exam.rising_cells and not agrees else None
     if shorter and shorter.gain > best.skill.gain - 0.3 * gained:

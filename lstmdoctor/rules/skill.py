@@ -97,11 +97,9 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
 )
 def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     copy = exam.persistence
-    if (
-        copy is None
-        or copy.tracking < limits["tracking"]
-        or (copy.saved.value > limits["saving"] and not copy.exact)
-    ):
+    if copy is None:
+        return
+    if not copy.exact and (copy.saved.value > limits["saving"] or copy.tracking < limits["tracking"]):
         return
     if len(copy.answers) < 3 * harm.FEWEST_SAMPLES:
         raise Unavailable("too few samples to compare with repeating the last value")

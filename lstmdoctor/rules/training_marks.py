@@ -65,6 +65,8 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
         for w in every
     )
+    if barely and harm.trails_untrained(exam, margin=0.4):
+        poor = True
     for weights in every:
         parts, matrix = _untouched(weights, limits), weights.recurrent
         if parts and not (poor and barely and parts == ["weight_hh"]):
