@@ -110,9 +110,11 @@ def steps_cut_off(exam: Exam) -> int:
     if len(batch.x) != len(first["real"]) or data.steps > PROBE_STEPS:
         return 0
     lost = int((batch.lengths - first["real"].sum(1).cpu()).median())
+    if lost < 1:
+        return 0
     at, x = (torch.arange(len(batch.x)), last_real(batch.real)), batch.x.clone()
     x[at] = x[at].roll(1, 0)
-    if lost < 1 or torch.equal(x, batch.x):  # an end marker may be dropped on purpose
+    if torch.equal(x, batch.x):  # an end marker may be dropped on purpose
         return 0
     # A convolution shortens a sequence too, but still reads its end.
     return lost if torch.equal(exam.run(batch), exam.run(batch._replace(x=x))) else 0

@@ -31,10 +31,10 @@ def recurrence_untrained(weights: Weights) -> bool:
 
 def drawn_large(weights: Weights, size: float = LARGE) -> bool:
     """Training that swells weight_hh gives it outliers and uneven slices, and swells weight_ih too."""
-    matrix, slices = weights.recurrent, weights.slice_growth[1]
+    matrix = weights.recurrent
     if matrix.growth < size or weights.slice_scores.max() > 4.5:
         return False
-    chance = 1 / math.sqrt(matrix.entries)
+    slices, chance = weights.slice_growth[1], 1 / math.sqrt(matrix.entries)
     if matrix.growth > weights.input.growth * (1.5 if matrix.entries >= 2000 else 4):
         return bool(
             slices.max() < (1.05 + 5 * chance) * slices.min() and weights.kurtosis < 3.15 + 15 * chance

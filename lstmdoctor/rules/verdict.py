@@ -37,10 +37,7 @@ def conclude(exam: Exam) -> Conclusion:
     score = optional(lambda: harm.score_of(exam.skill))
     faults = [finding for finding in findings if finding.severity != "note"]
     doubt = _doubt(exam, score)
-    guessed = doubt and not (
-        exam.data.scaling not in _SCALING_DOUBTS and optional(lambda: harm.answers_a_constant(exam))
-    )
-    if [fault.rule for fault in faults] == ["no-skill"] and (guessed or exam.fresh):
+    if [fault.rule for fault in faults] == ["no-skill"] and ((doubt and _may_be_a_guess(exam)) or exam.fresh):
         findings.remove(faults.pop())
         skipped.append(Skipped("no-skill", doubt or "the model has not been trained"))
 
@@ -53,6 +50,11 @@ def conclude(exam: Exam) -> Conclusion:
         return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
     headline = "; ".join(filter(None, [f"Inconclusive. {NO_FAULT}", summary, doubt]))
     return Conclusion("inconclusive", headline, findings, skipped, score)
+
+
+def _may_be_a_guess(exam: Exam) -> bool:
+    """Whether a doubtful score may come from what was guessed, the scaling or the rebuilt model."""
+    return exam.data.scaling in _SCALING_DOUBTS or not optional(lambda: harm.answers_a_constant(exam))
 
 
 def _sickness(cause: Finding, score: Score | None) -> str:
