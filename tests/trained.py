@@ -61,3 +61,8 @@ def faults(report):
 
 def skipped(report):
     return {each.rule: each.reason for each in report.skipped}
+
+
+def changed(task, inputs=lambda x: x, targets=lambda y: y):
+    x, y = task()
+    return inputs(x), targets(y)

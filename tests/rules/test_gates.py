@@ -1,0 +1,81 @@
+import pytest
+from torch import nn
+
+from lstmdoctor import examine
+from tests.trained import Net, changed, classes, faults, fit, saved, values
+
+
+def test_too_high_a_rate_is_named_from_the_swollen_weights(diagnose):
+    finding = diagnose(fit(Net(), *classes(), rate=3.0), classes()).findings[0]
+    assert finding.rule == "saturated-gates"
+    assert "learning rate was too high" in finding.fix
+
+
+def test_too_low_a_rate(diagnose):
+    finding = diagnose(fit(Net(), *classes(), rate=1e-5), classes()).findings[0]
+    assert finding.rule == "untrained-weights"
+    assert "Raise the learning rate" in finding.fix
+
+
+def test_flat_gates_need_a_poor_score(diagnose):
+    model = fit(Net(), *classes())
+    for weight in (model.lstm.weight_ih_l0, model.lstm.weight_hh_l0):
+        weight.data[:48] *= 0.01
+    assert "flat-gates" not in faults(diagnose(fit(model, *classes(), rate=1e-4), classes()))
+    model.lstm.weight_ih_l0.data *= 1e-3
+    model.lstm.weight_hh_l0.data *= 0.1
+    assert faults(diagnose(model, classes()))[0] == "flat-gates"
+
+
+@pytest.mark.parametrize(("rows", "gate"), [(slice(24), "input"), (slice(72, 96), "output")])
+def test_a_jammed_gate_is_named_and_not_taken_for_another_order(diagnose, rows, gate):
+    model = fit(Net(), *classes())
+    model.lstm.bias_ih_l0.data[rows] = -14
+    finding = diagnose(model, classes()).findings[0]
+    assert (finding.rule, f"its {gate} gate is shut" in finding.message) == ("dead-hidden-state", True)
+
+
+def test_a_dead_output_relu_needs_no_labels():
+    model = fit(Net(head=nn.Sequential(nn.Linear(24, 1), nn.ReLU())), *values(), steps=20)
+    model.fc[0].bias.data.fill_(-50)
+    (finding,) = examine(model, values()[0]).findings
+    assert (finding.rule, finding.where) == ("dead-hidden-state", "fc.0")
+
+
+def test_a_checkpoint_whose_head_reads_the_first_layer_is_not_blamed_for_its_score(tmp_path):
+    class FirstLayer(Net):
+        def forward(self, x):
+            return self.fc(self.lstm(x)[1][0][0])
+
+    report = examine(saved(fit(FirstLayer(num_layers=2), *classes()), tmp_path), classes())
+    assert (faults(report), report.headline) == (["untrained-weights"], "Sick: untrained-weights in lstm.l1")
+    assert "h_n[0]" in report.findings[0].fix
+
+
+def test_mild_saturation_counts_only_where_an_untrained_layer_does_far_better(diagnose):
+    def wide(x):
+        return (x + 2).repeat(1, 1, 12)
+
+    model = fit(Net(inputs=36, hidden=8), *changed(classes, wide), steps=40, rate=0.002)
+    model.lstm.weight_ih_l0.data *= 2.5
+    finding = diagnose(model, changed(classes, wide)).findings[0]
+    assert finding.rule == "saturated-gates"
+    assert finding.evidence["share"] < 0.6 and "an untrained layer" in finding.message
+    x = wide(classes()[0])
+    assert not faults(diagnose(model, (x, model(x).argmax(1))))  # the same gates, on a task that they serve
+
+
+def test_a_large_initialisation_is_told_from_weights_that_training_swelled(diagnose):
+    model = Net(hidden=48)
+    nn.init.normal_(model.lstm.weight_hh_l0, std=0.6)
+    assert faults(diagnose(fit(model, *classes(), steps=60, rate=0.003), classes()))[0] == "recurrent-init"
+    assert faults(examine(model)) == []
+    swollen = diagnose(fit(Net(hidden=48), *classes(), rate=0.3), classes())
+    assert "recurrent-init" not in [finding.rule for finding in swollen.findings]
+
+
+def test_one_negative_logit_is_no_dead_relu():
+    model = fit(Net(outputs=1), *values())
+    model.fc.weight.data *= 1e-7
+    model.fc.bias.data.fill_(-0.01)
+    assert not any("ReLU" in finding.message for finding in examine(model, values()).findings)

@@ -1,0 +1,50 @@
+import torch
+from torch import nn
+
+from tests.trained import Net, classes, faults, fit, windows
+
+
+def test_chaotic_weights_explode_the_gradient(diagnose):
+    model = Net(hidden=48)
+    nn.init.normal_(model.lstm.weight_hh_l0, std=1.5)
+    finding = diagnose(fit(model, *classes(steps=60), steps=30, rate=1e-3), classes(steps=60)).findings[0]
+    assert finding.rule == "exploding-gradient"
+    assert finding.evidence["growth"] > 100
+
+
+def test_short_memory_is_reported_only_where_the_answer_is_out_of_reach(diagnose):
+    def early():
+        x = torch.randn(400, 60, 3)
+        return x, x[:, 0].argmax(1)
+
+    assert faults(diagnose(fit(Net(), *early(), steps=60, rate=0.003), early()))[0] == "short-memory"
+    recent = diagnose(fit(Net(), *classes(steps=60), steps=100), classes(steps=60))
+    assert (recent.verdict, recent.effective_context) in [("healthy", 8), ("healthy", 16), ("healthy", 32)]
+
+
+def test_short_memory_in_a_model_that_has_learned_the_recent_half(diagnose):
+    def halves():
+        x = torch.randn(500, 50, 3)
+        return x, x[:, 0, :1] + 0.8 * x[:, -1, 1:2]
+
+    report = diagnose(fit(Net(outputs=1), *halves(), steps=50, rate=0.005), halves())
+    assert (faults(report), report.score.skill) == (["short-memory"], "yes")
+
+
+def test_cell_growth_on_sequences_longer_than_in_training(diagnose):
+    wave = (torch.arange(900) / 4).sin()
+    model = Net(1, outputs=1)
+    model.lstm.bias_ih_l0.data[24:48] = 8
+    fit(model, *windows(wave, 8), rate=0.01)
+    assert diagnose(model, windows(wave, 8)).verdict == "healthy"
+    assert faults(diagnose(model, windows(wave, 200)))[0] == "cell-growth"
+
+
+def test_a_counting_cell_is_left_in_peace(diagnose):
+    def counts():
+        x = torch.rand(400, 40, 1).round()
+        return x, (x.sum(1) - 20) / 3
+
+    model = Net(1, outputs=1)
+    model.lstm.bias_ih_l0.data[24:48] = 8
+    assert diagnose(fit(model, *counts(), steps=250), counts()).verdict == "healthy"
