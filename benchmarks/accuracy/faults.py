@@ -18,6 +18,8 @@ MULTIVARIATE = (
     "digits",
     "temperatures",
     "early-sum",
+    "appliances",
+    "early-peak",
 )
 
 

@@ -11,7 +11,14 @@ import numpy as np
 
 from benchmarks.accuracy.config import CACHE
 
-VERSIONS = {"aeon": "1.6.0", "sktime": "1.3.0", "mlxtend": "0.25.0", "vega_datasets": "0.9.0"}
+VERSIONS = {
+    "aeon": "1.6.0",
+    "sktime": "1.3.0",
+    "mlxtend": "0.25.0",
+    "vega_datasets": "0.9.0",
+    "heartpy": "1.2.7",
+    "pyts": "0.14.1",
+}
 
 
 @cache
