@@ -25,6 +25,7 @@ class Finding:
     symptom: str | None = None  # its row in the symptom table
     caused_by: str | None = None  # the rule of the root cause
     explains: tuple[str, ...] = ()  # rules that are usually its causes, and here are its symptoms
+    unsettled: bool = False  # a note on a sign of a fault, whose harm could be neither shown nor ruled out
     known: bool = False  # `check --baseline` lists it, no worse than now: shown, but fails nothing
 
 

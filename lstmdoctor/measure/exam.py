@@ -213,6 +213,10 @@ class Exam:
         return reservoir.untrained_fit(self)
 
     @fact
+    def untrained_fit_in_reach(self) -> linear_fits.Fit:
+        return reservoir.untrained_fit(self, self.truncation.context.steps)
+
+    @fact
     def rescaling(self) -> list[Rescaling]:
         return try_rescaling(self)
 

@@ -102,7 +102,7 @@ def _continued(data: Data, column: int) -> tuple[int, np.ndarray] | None:
         return None
     targets = data.y[: rows - 1].reshape(rows - 1, -1)[:, column].astype(float)
     last = data.x[:rows, -1].reshape(rows, -1).astype(float)
-    for ahead in (1, min(column + 1, rows - 10)):  # a column is another feature, or a later step
+    for ahead in {1, min(column + 1, rows - 10)}:  # a column is another feature, or a later step
         for feature, values in enumerate(last[ahead:].T):
             if correlation(values, targets[: len(values)]) > 1 - 1e-7:
                 return feature, np.polyfit(values, targets[: len(values)], 1)

@@ -6,6 +6,7 @@ clearly in a paired test.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -56,6 +57,7 @@ class Guessed:
     problem: Problem | None = None
     answers: Answers | None = None  # calibrated
     rival: PaddedRival | None = None
+    fittest: Answers | None = None  # of the choice with the least loss, however slight its lead
 
 
 def calibrated(problem: Problem, output: Tensor, batch: Batch, rows: np.ndarray) -> Answers:
@@ -130,7 +132,8 @@ def choose(
         # A head that gives back an input exactly is the true one, however badly that fits the labels.
         heads = (_changed(usual, "first", value) for value in choices["first"])
         copying = next((g for g in heads if copied_feature(data, answers(g), problem) is not None), None)
-        guess = copying or _search(usual, choices, answers, problem)
+        fittest = copying or _fittest(usual, choices, answers)
+        guess = copying or _earned(fittest, usual, choices["readout"], answers, problem)
         rival = None
         if data.padded and data.pad_side == "right" and usual.readout != "steps" and not options.readout:
             true_end = next(
@@ -138,10 +141,9 @@ def choose(
             )
             through = _THROUGH_PADDING[true_end]
             ended, padded = (answers(_changed(guess, "readout", name)) for name in (true_end, through))
-            tolerance = 0.1 * ended.target.std() if problem.kind == "regression" else 0
-            changed = int((np.abs(ended.predicted - padded.predicted) > tolerance).sum())
+            changed = int(_differing(ended, padded, problem).sum())
             rival = PaddedRival(lead(padded, padded.loss, ended.loss), changed, len(ended.row))
-        return Guessed(guess, problem, answers(guess), rival)
+        return Guessed(guess, problem, answers(guess), rival, answers(fittest))
 
 
 def _choices(model: Rebuilt, exam: Exam) -> tuple[Guess, dict[str, list[Any]]]:
@@ -191,9 +193,7 @@ def _changed(guess: Guess, name: str, value: Any) -> Guess:
     return replace(guess, **{name: value})
 
 
-def _search(
-    usual: Guess, choices: dict[str, list[Any]], answers: Callable[[Guess], Answers], problem: Problem
-) -> Guess:
+def _fittest(usual: Guess, choices: dict[str, list[Any]], answers: Callable[[Guess], Answers]) -> Guess:
     def loss(guess: Guess) -> float:
         return float(answers(guess).loss.sum())
 
@@ -204,27 +204,51 @@ def _search(
         return best
 
     # Under a wrong activation a wrong readout can lead, and the other way round, so each is tried first.
-    best = min(descend(list(choices)), descend(sorted(choices, key=lambda name: name != "between")), key=loss)
-    # Take back each departure that does not earn its place.
-    for name in ("between", "last", "first", "readout"):
-        plainer = _changed(best, name, getattr(usual, name))
-        caution = 1.0 if name == "readout" else 2 / 3  # a wrong activation accuses no one
+    return min((descend([first, *choices]) for first in ("readout", "first", "between")), key=loss)
+
+
+def _earned(
+    best: Guess, usual: Guess, readouts: list[Any], answers: Callable[[Guess], Answers], problem: Problem
+) -> Guess:
+    """Takes back each departure from the usual guess that does not earn its place."""
+
+    def plainest(best: Guess, name: str, value: Any, caution: float) -> Guess:
+        plainer = _changed(best, name, value)
         pair = answers(best), answers(plainer)
-        if name == "readout" and problem.kind == "regression":
+        # A readout can make up for a head that is off the targets' scale, a sum above all.
+        if name == "readout" and problem.kind == "regression" and not _on_scale(pair[0]):
+            caution = math.inf if best.readout == "sum" else caution
             pair = pair[0].rescaled(), pair[1].rescaled()
-        best = best if clearly_better(*pair, problem, caution) else plainer
-    # A sum can make up for a head that is too small. A head trained on one has found the targets' scale.
-    if best.readout == "sum" != usual.readout and problem.kind == "regression":
-        best = best if answers(best).rescaled().loss.sum() > 0.85 * loss(best) else usual
+        return best if clearly_better(*pair, problem, caution) else plainer
+
+    if best.readout == "mean-padded" and "padded" in readouts:
+        best = plainest(best, "readout", "padded", 1)
+    for name in ("between", "last", "first"):
+        best = plainest(best, name, getattr(usual, name), 2 / 3)  # a wrong activation accuses no one
+    # Packed models hardly ever fit their padded end better, so less will do where it changes their answers.
+    telling = (
+        _differing(answers(best), answers(_changed(best, "readout", usual.readout)), problem).mean() > 0.05
+    )
+    at_the_end = best.readout in ("padded", "final-padded") and telling
+    best = plainest(best, "readout", usual.readout, 2 / 3 if at_the_end else 1)
     # To blame the padding, it must also beat the readouts that would clear the model.
-    for readout in choices["readout"] if best.reads_padding else ():
-        innocent = _changed(best, "readout", readout)
-        caution = 1.0 if best.readout == f"{readout}-padded" else 0.5
-        caution *= 2 if best.readout.startswith(("mean", "att")) else 1  # padding also tells the length
-        if not innocent.reads_padding and not clearly_better(
-            answers(best), answers(innocent), problem, caution
-        ):
-            best = innocent
-            break
-    skilled = any(m.gain.z > CLEAR_LEAD for m in skill_of(answers(best), problem).measures)
+    for readout in readouts:
+        if best.reads_padding and not readout.endswith("padded"):
+            pooled = best.readout.startswith(("mean", "att"))  # which also learns the length from the padding
+            caution = (0.5 + 0.5 * (best.readout == f"{readout}-padded")) * (1 + pooled)
+            best = plainest(best, "readout", readout, caution)
+    skill = skill_of(answers(best), problem)
+    skilled = any(m.gain.z > CLEAR_LEAD for m in skill.measures)
+    skilled &= problem.kind != "regression" or skill.gain > 0.3  # the best of many wrong heads reaches less
     return best if skilled and clearly_better(answers(best), answers(usual), problem, 2 / 3) else usual
+
+
+def _differing(first: Answers, second: Answers, problem: Problem) -> np.ndarray:
+    return np.abs(first.predicted - second.predicted) > 0.1 * first.target.std() * (
+        problem.kind == "regression"
+    )
+
+
+def _on_scale(answers: Answers) -> bool:
+    """No other offset or scale would do much better, as in a head that was trained on this readout."""
+    return bool(answers.rescaled().loss.sum() > 0.65 * answers.loss.sum())

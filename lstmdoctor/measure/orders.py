@@ -32,7 +32,12 @@ class Trial(NamedTuple):
         return float(self.answers.loss.mean())
 
     def lead_over(self, other: Trial) -> float:
-        return lead(self.answers, self.answers.loss, other.answers.loss)
+        """A few confident errors can swamp the loss, so for classes their count is tested too."""
+        mine, theirs = self.answers, other.answers
+        by_loss = lead(mine, mine.loss, theirs.loss)
+        if mine.target.dtype.kind == "f" or by_loss < 0:
+            return by_loss
+        return max(by_loss, lead(mine, mine.predicted != mine.target, theirs.predicted != theirs.target))
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,8 @@ def trials(exam: Exam, modules: list[str], readings: list[Reading], any_scale: b
             return layer.read_as(*reading) if reading and layer.module in modules else layer
 
         with torch.no_grad(), replaying(runner.model, change=change):
-            if exam.rebuilt:  # the best head under a wrong order need not be the true one
-                answers = guess.choose(exam, rows, replayed=True).answers
+            if exam.rebuilt:  # each order gets the head that suits it, or a better head would pass for it
+                answers = guess.choose(exam, rows, replayed=True).fittest
             else:
                 answers = guess.calibrated(problem, runner(batch), batch, rows)
         if answers is None or not len(answers.row):

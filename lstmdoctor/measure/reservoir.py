@@ -23,13 +23,13 @@ _TOKENS, _EMBEDDING = 1024, 32
 _STRETCHES = 20  # held out in turn, since overlapping windows are near copies of each other
 
 
-def untrained_fit(exam: Exam) -> Fit:
+def untrained_fit(exam: Exam, last_steps: int = _STEPS) -> Fit:
     """A linear fit on the states of random leaky units, which get standardised input."""
     data, answers = exam.data, exam.answers
-    if exam.problem.per_step and (data.steps > _STEPS or answers.step.max() >= data.steps):
+    if exam.problem.per_step and (data.steps > last_steps or answers.step.max() >= data.steps):
         raise Unavailable("the targets are not aligned with the steps")
     rows, batch = next(exam.batches(exam.rows[:MOST]))
-    batch = sampling.last_steps(batch, _STEPS)
+    batch = sampling.last_steps(batch, last_steps)
     place = np.full(len(data), -1)
     place[rows] = np.arange(len(rows))
     known = np.flatnonzero((place[answers.row] >= 0) & (answers.column == 0))

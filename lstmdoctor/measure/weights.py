@@ -115,6 +115,12 @@ class Weights:
         return np.hypot(_sign_score(blocks.diagonal(0, 1, 2), 1), _sign_score(mutual, (1, 2)))
 
     @property
+    def bias_scores(self) -> np.ndarray:
+        """For each slice, a z score for its biases sharing a sign."""
+        assert self.biases is not None
+        return np.abs(_sign_score(self.biases[0], 1))
+
+    @property
     def kurtosis(self) -> float:
         """Of weight_hh: 3 for a normal draw, and 1.8 for a uniform one."""
         squares = self.layer.weight_hh.double().square()

@@ -54,8 +54,7 @@ def _layer_odds(weights: Weights, with_biases: bool) -> np.ndarray:
     odds = 0.75 * np.log(alike + 1e-3) - 0.85 * np.arcsinh(same_sign) + 0.3 * weights.feedback_scores
     odds += 5.2 * moved - 0.9 * weights.slice_scores - 4.6 * weights.slice_cosines.mean(0).sum(1)
     if weights.biases and with_biases:
-        sums = weights.biases[0]
-        odds -= 0.6 * abs(sums.sum(1)) / np.sqrt((sums**2).sum(1) + 1e-30)
+        odds -= 0.6 * weights.bias_scores
     return odds
 
 

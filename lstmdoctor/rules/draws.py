@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 _ROUNDING = 1.004  # of bfloat16
 GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
-LARGE = 6.0  # times the default size
+LARGE = 4.5  # times the default size
 _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 
@@ -35,13 +35,21 @@ def drawn_large(weights: Weights, size: float = LARGE) -> bool:
     if matrix.growth < size or weights.slice_scores.max() > 4.5:
         return False
     slices, chance = weights.slice_growth[1], 1 / math.sqrt(matrix.entries)
-    if matrix.growth > weights.input.growth * (1.5 if matrix.entries >= 2000 else 4):
+    # Noisy gradients make a random walk of the weights, which looks like a draw but moves both matrices.
+    if matrix.growth > weights.input.growth * (
+        4 if matrix.entries < 2000 else 2 if matrix.growth < 6 else 1.5
+    ):
         return bool(
             slices.max() < (1.05 + 5 * chance) * slices.min() and weights.kurtosis < 3.15 + 15 * chance
         )
     # Both may have been drawn alike, which only a large matrix that is a draw to the last detail shows.
     even = slices.max() < (1 + 7 * chance) * slices.min() and weights.slice_scores.max() < 3
     return bool(matrix.entries >= 4000 and even and abs(weights.kurtosis - 3) < 15 * chance)
+
+
+def decay_shows(weights: Weights) -> bool:
+    """Both bias vectors get the same gradient, so only decay shrinks their difference, if they had one."""
+    return weights.biases is None or bool(weights.biases[1].std(1).min() < 0.4 * weights.bound)
 
 
 def never_trained(weights: Weights) -> bool:

@@ -62,10 +62,15 @@ def judge(facts: object, groups: Collection[Group], options: Options) -> tuple[l
 
 def arrange(findings: Iterable[Finding]) -> list[Finding]:
     """Sets `caused_by`, and lists each root cause before its symptoms, the gravest first and notes last."""
-    findings = sorted(findings, key=lambda f: (-SEVERITY_RANK[f.severity], all_rules()[f.rule].depth))
+    findings = list(findings)
+    causes = {cause for f in findings if f.severity != "note" for cause in all_rules()[f.rule].symptom_of}
+    for finding in findings:
+        if finding.unsettled and finding.rule in causes:  # its symptom is the harm that was in doubt
+            finding.severity, finding.unsettled = "warning", False
+    findings.sort(key=lambda f: (-SEVERITY_RANK[f.severity], all_rules()[f.rule].depth))
     faults = list(dict.fromkeys(f.rule for f in findings if f.severity != "note"))
 
-    reversed_causes = {name: f.rule for f in findings for name in f.explains}
+    reversed_causes = {name: f.rule for f in findings if f.severity != "note" for name in f.explains}
 
     def root(name: str) -> str:
         rule = all_rules()[name]

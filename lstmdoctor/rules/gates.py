@@ -31,15 +31,17 @@ SWOLLEN = 4.0  # times the default size: from here on, a constant answer is put 
     measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its "
     "default initial size, and the model's score. In a milder case the score must also fall far below that "
     "of an untrained layer with a linear head, fitted on this sample and scored on held-out parts of it. "
-    "Without labels, only swollen weights and near-total saturation count.",
+    "Where working and broken models look alike, it is a note and the verdict is inconclusive. Without "
+    "labels, only swollen weights and near-total saturation count.",
     fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
-    "0.9. A model that works is not reported.",
+    "0.9. A model with an excellent score is not reported.",
     fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
     depth=30,
     symptom_of=(*_UPSTREAM, "loss-diverged"),
     thresholds={
-        "pinned": Threshold(0.6, "Enough in a model that is poor or outdone; working ones reach 0.75."),
-        "partly": Threshold(0.3, "Enough in a strained layer, where an untrained one does far better."),
+        "pinned": Threshold(0.6, "Enough in a model that is poor or outdone."),
+        "unusual": Threshold(0.75, "One working model in a hundred has more, and an imperfect score."),
+        "partly": Threshold(0.25, "Enough in a strained layer, where an untrained one does far better."),
         "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
         "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
         "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
@@ -55,14 +57,20 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         strained = activity.pinned > limits["partly"] and max(growth, activity.drive) > limits["strained"]
         # Where mild saturation comes with chaos or a large initialisation, those are the fault.
         strained = strained and not (accused or drawn_large(weights) or exam.memory[name].growth[0] > 100)
-        proof = harm.trails_untrained(exam) if strained else None
-        if accused or proof:
-            message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
-            message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
-            message += f"; {proof}" * bool(proof)
-            evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
-            severity: Severity = "error" if harm.is_hurt(exam) else "warning"
-            yield Finding(severity, name, message, _saturation_fix(weights, activity), evidence, retrain=True)
+        proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2) if strained else None
+        severity: Severity = "note"
+        if accused or (proof and (_too_wide(weights, activity) or harm.trails_untrained(exam))):
+            severity = "error" if harm.is_hurt(exam) else "warning"
+        elif not (proof and harm.trails_untrained(exam, harm.USEFUL_GAIN)) and not (
+            activity.pinned > limits["unusual"] and harm.gain(exam) < harm.EXCELLENT_GAIN
+        ):
+            continue
+        message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
+        message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
+        message += f"; {proof}" * bool(proof)
+        evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
+        fix = _saturation_fix(weights, activity)
+        yield Finding(severity, name, message, fix, evidence, retrain=True, unsettled=severity == "note")
 
 
 def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Limits) -> bool:
@@ -71,21 +79,27 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
     heavy = activity.pinned > limits["certain"]
     if harm.is_hurt(exam):
         return True
-    untrained = optional(lambda: exam.untrained_fit) if activity.pinned < 0.9 else None
-    if untrained and untrained.lead < -3:  # on a hard task, such as the next character, no score is high
-        return False
     if heavy and extreme:
-        return harm.gain_below(exam, harm.EXCELLENT_GAIN)
-    if heavy or extreme:
-        return harm.gain(exam) < harm.GOOD_GAIN
-    return activity.pinned > (limits["pinned"] + limits["certain"]) / 2 and harm.gain(exam) < 0.2
+        accused = harm.gain_below(exam, 0.97 if growth > 2.5 * limits["swollen"] else harm.EXCELLENT_GAIN)
+    elif heavy or extreme:
+        accused = harm.gain(exam) < harm.GOOD_GAIN
+    else:
+        accused = activity.pinned > limits["unusual"] and harm.gain(exam) < 0.2
+    # In predicting tokens no score is high, so there it is enough to beat an untrained layer.
+    excusable = accused and activity.pinned < 0.9 and optional(lambda: exam.problem.per_step)
+    untrained = optional(lambda: exam.untrained_fit) if excusable else None
+    return accused and not (untrained and untrained.lead < -3)
 
 
-def _swelling(exam: Exam) -> float:
-    """The largest matrix, over its default size; not the first weight_ih, which adapts to the input."""
-    return max(
-        [w.recurrent.growth for w in exam.weights] + [w.input.growth for w in exam.weights if w.layer.index]
-    )
+def _too_wide(weights: Weights, activity: Activity) -> bool:
+    """Neither the features nor the weights are large, so it is their number that drives the gates."""
+    modest = activity.input_size.max() < 4 and max(weights.input.growth, weights.recurrent.growth) < 2.5
+    return bool(modest and weights.layer.input_size >= 16)
+
+
+def _swelling(exam: Exam, inputs: bool = False) -> float:
+    """The largest matrix, over its default size; by default not the first, which adapts to the input."""
+    return max(max(w.recurrent.growth, w.input.growth * bool(inputs or w.layer.index)) for w in exam.weights)
 
 
 def _lower_rate(growth: float) -> str:
@@ -124,30 +138,26 @@ def _saturation_fix(weights: Weights, activity: Activity) -> str:
     "has not learned what to keep.",
     measured="Each gate's std between sequences at the same step. Means near 0.5 prove nothing: a "
     "98%-accurate model had 0.51, 0.49 and 0.50. It is reported only when the model also lacks skill or, "
-    "with constant gates or shrunken weights, trails an untrained layer.",
+    "with constant gates, trails an untrained layer.",
     fine="In a model that works.",
     fix="Check the scale of the inputs, raise the learning rate or train for longer, and lower the weight "
     "decay.",
     depth=44,
-    symptom_of=(*_UPSTREAM, "saturated-gates", "untrained-weights", "short-memory"),
+    symptom_of=(*_UPSTREAM, "saturated-gates", "untrained-weights", "cell-growth", "short-memory"),
     thresholds={
         "response": Threshold(0.01, "Freshly initialised gates move by 0.02 to 0.1 on standardised input."),
-        "shrunk": Threshold(
-            0.2, "The size of weight_hh that weight decay leaves; real models have 0.7 and more."
-        ),
     },
 )
 def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, activity in exam.activity.items():
-        keep, growth = by_name[name].layer.cell.keep_gate, by_name[name].recurrent.growth
+        keep = exam.probe[name].layer.cell.keep_gate
         if keep and activity.response[keep] < limits["response"] and activity.pinned < 0.6:
             if _swelling(exam) > SWOLLEN and optional(lambda: harm.answers_a_constant(exam)):
                 return  # the rate has killed the signal, which dead-hidden-state tells
             # Where training did move the weights and the target is in the state, the fault is further on.
             trained = all(weights.recurrent.growth > 1.05 for weights in exam.weights)
-            if activity.response[keep] < limits["response"] / 20 or growth < limits["shrunk"]:
-                if not harm.is_hurt(exam):  # no head can explain a constant gate, or weights that have shrunk
+            if activity.response[keep] < limits["response"] / 20:
+                if not harm.is_hurt(exam, harm.USEFUL_GAIN):  # no head can explain a constant gate
                     return
             elif not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
                 return
@@ -155,12 +165,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 "Check the input's scale, raise the learning rate or train for longer, and turn off any "
                 "weight decay."
             )
-            if growth < limits["shrunk"]:
-                fix = (
-                    f"weight_hh has shrunk to {growth:.2g} of its default size. Turn off the weight decay, "
-                    "and retrain."
-                )
-            elif exam.main.stats[name].gates[keep].mean.mean() > 0.999:
+            if exam.main.stats[name].gates[keep].mean.mean() > 0.999:
                 fix = f"The {keep} gate is jammed open. Start its bias at 1, and retrain."
             flat = [gate for gate, response in activity.response.items() if response < limits["response"]]
             means = ", ".join(
@@ -197,6 +202,7 @@ def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "unused-layer",
         "saturated-gates",
         "misplaced-forget-bias",
+        "recurrent-init",
         "untrained-weights",
         "short-memory",
         "flat-gates",
@@ -227,6 +233,12 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
         ]:
             message += f": its {shut[0]} gate is shut"
             fix = f"Start the {shut[0]} gate's bias at 0, and retrain."
+        elif (
+            activity.pinned < 0.1
+            and activity.final_spread.mean() > limits["quiet"] / 10
+            and harm.state_is_informative(exam)
+        ):
+            break  # faint, but not dead: nothing has taught the head to read it
         if harm.fails_with_any_head(exam):
             yield Finding(
                 "error",
@@ -237,19 +249,18 @@ def dead_hidden_state(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 retrain=True,
             )
         return
-    if exam.own and exam.head.dead_linear:
+    if not (exam.own and exam.head.dead_linear) and not harm.answers_a_constant(exam):
+        return
+    if exam.head.dead_linear:
         yield _dead_relu(exam.head.dead_linear)
-    elif harm.answers_a_constant(exam):
-        if exam.head.dead_linear:
-            yield _dead_relu(exam.head.dead_linear)
-        elif growth > SWOLLEN:
-            message = (
-                f"the states vary, but the predictions have only {exam.variation.spread:.1%} of the "
-                f"targets' spread, and the weights are {number(round(growth))} times their default size"
-            )
-            evidence = {"spread": exam.variation.spread, "weight_growth": growth}
-            where = exam.head.last_linear or "model"
-            yield Finding("error", where, message, fix, evidence, retrain=True)
+    elif (growth := _swelling(exam, inputs=True)) > SWOLLEN:
+        message = (
+            f"the states vary, but the predictions have only {exam.variation.spread:.1%} of the "
+            f"targets' spread, and the weights are {number(round(growth))} times their default size"
+        )
+        evidence = {"spread": exam.variation.spread, "weight_growth": growth}
+        where = exam.head.last_linear or "model"
+        yield Finding("error", where, message, _lower_rate(growth), evidence, retrain=True)
 
 
 def _dead_relu(linear: str) -> Finding:

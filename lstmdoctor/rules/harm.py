@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 USEFUL_GAIN = 0.1  # less is no use to anyone, however significant
 SURE = 2.33  # a z score: 1 in 100 by chance
 LITTLE_GAIN = 0.3  # "no skill" is said only when even a lucky reading of the sample stays below this
+SHORTFALL = 0.15  # behind a simpler model; working ones trail a fit on their own sample by less
 GOOD_GAIN = 0.7
 EXCELLENT_GAIN = 0.9
 FEWEST_SAMPLES = 10
-FLAT = 0.05  # predictions that vary by less than this share of the targets' spread
+FLAT = 0.1  # predictions that vary by less than this share of the targets' spread
 ADD_MODEL = "add --model FILE:CLASS"
 
 
@@ -29,7 +30,7 @@ def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
         return "unknown"
     if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
-    hopeless = skill.gains[0].value + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
+    hopeless = skill.gain < USEFUL_GAIN and skill.gain + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
     trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN / 2 for m in skill.measures)
     trifling &= all(each.z < SURE or each.value < USEFUL_GAIN / 3 for each in skill.gains)
     trifling &= (
@@ -82,16 +83,18 @@ def is_poor(exam: Exam) -> bool:
     return False
 
 
-def is_outdone(exam: Exam, margin: float = USEFUL_GAIN) -> bool:
+def is_outdone(exam: Exam, margin: float = 0.2) -> bool:
     """A linear fit on the mean of the inputs does clearly better."""
     fit = optional(lambda: exam.pooled_input_fit)
     return fit is not None and fit.lead > SURE and fit.skill.gain > fit.model_skill.gain + margin
 
 
-def is_hurt(exam: Exam) -> bool:
+def is_hurt(exam: Exam, margin: float = SHORTFALL) -> bool:
     """Poor, or outdone by a linear fit, a copy or an untrained layer. False where that cannot be told."""
     return bool(
-        optional(lambda: is_poor(exam) or is_outdone(exam) or _trails_copy(exam) or trails_untrained(exam))
+        optional(
+            lambda: is_poor(exam) or is_outdone(exam) or _trails_copy(exam) or trails_untrained(exam, margin)
+        )
     )
 
 
@@ -101,18 +104,18 @@ def _trails_copy(exam: Exam) -> bool:
     return copy is not None and copy.saved.value < -1 and copy.saved.z < -SURE
 
 
-def trails_untrained(exam: Exam, margin: float = USEFUL_GAIN) -> str | None:
-    """The proof, if an untrained layer with a linear head makes a third less error than a mediocre model."""
+def trails_untrained(exam: Exam, margin: float = SHORTFALL, any_head: bool = True) -> str | None:
+    """The proof, if an untrained layer with a linear head does better by `margin`."""
     own = optional(lambda: gain(exam))
-    fit = optional(lambda: exam.untrained_fit) if own is not None and own < GOOD_GAIN else None
+    fit = optional(lambda: exam.untrained_fit) if own is not None and own < 1 - margin else None
     if fit is None or not fit.skill.measures or fit.lead < 3 or verdict_on(fit.skill) != "yes":
         return None
     best = fit.model_skill.gain
     # The guessed head may be what trails, unless it is a lone linear layer that has shown its skill.
     guessed = exam.rebuilt and (len(exam.rebuilt.plan.head) > 1 or verdict_on(exam.skill) != "yes")
-    if guessed and (state := optional(lambda: exam.state_fit)):
+    if any_head and guessed and (state := optional(lambda: exam.state_fit)):
         best = max(best, state.skill.gain)
-    if fit.skill.gain - best < max(margin, (1 - best) / 3):
+    if fit.skill.gain - best < margin:
         return None
     ours, theirs = fit.skill.measures[0], fit.model_skill.measures[0]
     return (

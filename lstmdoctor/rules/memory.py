@@ -25,7 +25,8 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
     "early part of the sequence, and what is in reach does not tell the target.",
     measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the "
     "fewest last steps that give the same answers. Then either a linear fit on the earlier steps explains "
-    "much of a mediocre model's errors, or the model is poor and so is a linear fit on its final state.",
+    "much of a mediocre model's errors, or the model is poor. Neither a linear fit on its final state nor "
+    "an untrained layer on the steps in reach may do much better.",
     fine="Many good forecasters use only their last few steps. A model that works is not reported.",
     fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool "
     "over time, or add attention. Then retrain.",
@@ -48,15 +49,11 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     share = most if missed > limits["missed"] and unlearned else limits["share"]
     if context.steps > share * context.typical_length or not harm.forgets_early(exam, limits["faded"], share):
         return
-    state = optional(lambda: exam.state_fit)
-    if (
-        harm.state_is_informative(exam)
-        and state
-        and state.skill.gain > state.model_skill.gain + harm.USEFUL_GAIN
-    ):
-        return  # the head fails to use what the state does hold
     if missed < limits["missed"] and not harm.is_poor(exam):
         return
+    for fit in (optional(lambda: exam.state_fit), optional(lambda: exam.untrained_fit_in_reach)):
+        if fit and fit.lead > harm.SURE and fit.skill.gain > max(0, harm.gain(exam)) + harm.SHORTFALL:
+            return  # the model fails to use what it does reach
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])
     layer = next(layer for layer in exam.layers if layer.name == name)
@@ -159,14 +156,10 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
         shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
         if (
             shorter
-            and (
-                shorter.lead > 3
-                or (shorter.lead > 1.5 and end > 2 * limits["size"] and harm.gain(exam) < 0.6)
-            )
-            and shorter.gain
-            > max(harm.LITTLE_GAIN, shorter.whole_gain + 0.05)  # not merely less overconfident
-            and shorter.whole_gain < harm.EXCELLENT_GAIN
+            and shorter.lead > (1.5 if end > 2 * limits["size"] else 3)
             and shorter.whole_loss > limits["worsening"] * shorter.loss
+            and shorter.gain > max(harm.SHORTFALL, shorter.whole_gain + 0.05)  # not merely less overconfident
+            and shorter.whole_gain < harm.EXCELLENT_GAIN
         ):
             early, late = shorter.loss, shorter.whole_loss
             message += (

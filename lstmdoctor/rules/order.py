@@ -15,19 +15,20 @@ from lstmdoctor.rules.candidate import candidate_odds
 from lstmdoctor.rules.draws import never_trained
 from lstmdoctor.rules.fills import chrono_slot, filled_slots, is_jammed
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
+from lstmdoctor.rules.scaling import RAW_SIZE
 from lstmdoctor.rules.wording import figure
 
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
+    from lstmdoctor.measure.orders import Trial
     from lstmdoctor.measure.weights import Weights
 
-_RAW_INPUT = 8  # a feature's size
 # Log odds, by slot. A forget gate that learned little can pass for the candidate; an output gate seldom does.
 _DOUBTS = np.array([0, 1.7, 0, 0.8])
 THRESHOLDS = {
     "odds": Threshold(2.0, "Log odds against PyTorch's slot for the candidate."),
     "saving": Threshold(
-        0.3, "The share of the loss that another order must save; small leads come by chance."
+        0.1, "The share of the loss that another order must save; small leads come by chance."
     ),
     "lead": Threshold(3.0, "The paired z score that it must reach."),
 }
@@ -58,7 +59,7 @@ def _offset(order: str) -> float:
     "of that symmetry count too, as do a slice that SGD has moved alone and chrono initialisation's "
     "mirrored biases. This finds the candidate's slot, which leaves ONNX and Caffe together and is blind "
     "to f i g o and to a GRU. With labels, each order is scored, and another must win by a large and "
-    "significant margin.",
+    "significant margin, and give a model that works.",
     fine="For a hand-written cell, which is right for its own code, and for Keras and ONNX files, which "
     "are converted.",
     fix="`lstmdoctor fix CHECKPOINT --out NEW` reorders the slices. No retraining is needed.",
@@ -139,10 +140,9 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
         return []
     suspected = own_order not in favoured and not all(filled_slots(every))  # such a fill breaks the symmetry
     # A gate that is jammed shut or open does less harm in almost any other slot.
-    jammed = any(map(is_jammed, every))
+    jammed = any(map(is_jammed, every)) or any(each.pinned > 0.85 for each in exam.activity.values())
     first = next(iter(exam.activity.values()))
-    swamped = first.input_size.max() > _RAW_INPUT and first.pinned > 0.5
-    if not suspected and (jammed or swamped or any(each.pinned > 0.85 for each in exam.activity.values())):
+    if not suspected and (jammed or (first.pinned > 0.5 and first.input_size.max() > RAW_SIZE)):
         return []
     orders = [order for order in _plausible(every, 3 * limits["odds"]) if order != own_order]
     # A forget bias in PyTorch's slot shows that the gate is there, however another order may score.
@@ -160,25 +160,7 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
         offset if as_framework is best or best.lead_over(as_framework) > limits["lead"] else _offset(order)
     )
     agrees = (suspected and order in favoured) or _by_forget_bias(every, [own_order, order]) == [order]
-    saving, lead = limits["saving"] / (3 if agrees else 1), limits["lead"] / (2 if agrees else 1)
-    lead *= 2 / 3 if best.loss < as_is.loss / 4 else 1  # chance leads are small
-    saving *= 2 / 3 if best.lead_over(as_is) > 5 else 1  # much of a noisy task's loss cannot be saved
-    gained = best.skill.gain - as_is.skill.gain
-    large = best.loss < (1 - saving) * as_is.loss or (
-        gained > saving / 2 and exam.problem.kind != "regression"
-    )
-    if not large or best.lead_over(as_is) < lead or gained < (0 if agrees and suspected else 0.02):
-        return []
-    if harm.verdict_on(best.skill) != "yes":
-        return []
-    # Where the weights could have shown this order and did not, a poor model made less poor proves nothing.
-    if not agrees and order.find("g") not in (-1, 2) and best.skill.gain < 0.5:
-        untrained = optional(lambda: exam.untrained_fit)
-        if untrained and untrained.skill.gain > best.skill.gain + harm.USEFUL_GAIN:
-            return []
-    # Another order can help merely by forgetting sooner, in a model that is run on too long a sequence.
-    shorter = optional(lambda: exam.truncation.best) if exam.rising_cells and not agrees else None
-    if shorter and shorter.gain > best.skill.gain - 0.3 * gained:
+    if not _wins(exam, best, as_is, limits, agrees):
         return []
 
     tied = list(dict.fromkeys(t.reading[0] for t in trials.others if t.reading and best.lead_over(t) < 2))
@@ -188,6 +170,29 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     scores = {t.reading[0]: t.skill.measures[0].value for t in reversed(trials.others) if t.reading}
     evidence = {"metric": now.metric, "score": now.value, "score_reordered": then.value, "scores": scores}
     return [_finding(exam.modules[name], tied, proof, evidence | {"forget_offset": offset}) for name in names]
+
+
+def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -> bool:
+    """Whether the labels favour another order. Less is asked where the weights agree with them."""
+    assert best.reading is not None
+    lead, before, after = best.lead_over(as_is), as_is.skill.gain, best.skill.gain
+    least = limits["lead"] * (1 / 2 if agrees else 2 / 3 if best.loss < as_is.loss / 4 else 1)
+    if (
+        lead < least
+        or best.loss > (1 - limits["saving"]) * as_is.loss
+        or harm.verdict_on(best.skill) != "yes"
+    ):
+        return False
+    if agrees:
+        return after >= before
+    if after - before < min(0.05, (1 - before) / 2):
+        return False
+    # The true order gives a working model. A poor one that is made less poor needs twice the proof.
+    untrained = optional(lambda: exam.untrained_fit) if after < 1 - harm.SHORTFALL else None
+    if untrained is None or untrained.skill.gain < after + harm.SHORTFALL:
+        return after > harm.LITTLE_GAIN or lead > 2 * least
+    unseen_in_weights = best.reading[0].find("g") in (-1, 2)
+    return after > harm.LITTLE_GAIN and lead > 2 * least and unseen_in_weights
 
 
 def _finding(module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any]) -> Finding:

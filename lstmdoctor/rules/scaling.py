@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.rescaling import Rescaling
 
 
+RAW_SIZE = 8.0
+
+
 def _advice(exam: Exam, what: str, code: str) -> str:
     first = "If training scaled the data, scale it the same way here"
     if exam.data.scaling == "raw":
@@ -47,7 +50,7 @@ def _advice(exam: Exam, what: str, code: str) -> str:
     "`--scale` applies the scaling.",
     depth=16,
     thresholds={
-        "size": Threshold(8.0, "The root mean square of the largest feature. Scaled ones stay below 3."),
+        "size": Threshold(RAW_SIZE, "The root mean square of the largest feature. Scaled ones stay below 3."),
         "extreme": Threshold(50.0, "The same, where no harm was measured. Working models cope with 20."),
         "drive": Threshold(
             3.0, "The input's share of the pre-activations; a sigmoid is flat beyond about 4."
@@ -83,13 +86,15 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
     )
 
     severity: Severity = "error"
+    unsettled = False
     if large or (cure and not faint):
         message = f"{feature_name(exam, worst)} has mean {number(mean[worst])} and std {number(std[worst])}"
         message += f", which pins {first.pinned:.0%} of the gate values of {name}" * (first.pinned > 0.05)
         if not hurt and not cure:
             excused = not harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
-            extreme = size > limits["extreme"] and first.pinned > limits["pinned"]
-            severity = "warning" if extreme and not excused else "note"
+            strained = first.pinned > limits["pinned"] and not excused
+            severity = "warning" if strained and size > limits["extreme"] else "note"
+            unsettled = strained and severity == "note"
     elif faint and (hurt or cure or harm.gain(exam) < 0.5):
         message = (
             f"no feature has a std above {number(std.max())}, which moves the gates by "
@@ -121,7 +126,7 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "drive": first.drive,
         "share": first.pinned,
     }
-    yield Finding(severity, "input", message, fix, evidence, retrain=not cure)
+    yield Finding(severity, "input", message, fix, evidence, retrain=not cure, unsettled=unsettled)
 
 
 def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:

@@ -70,7 +70,8 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     means="On a slowly moving series, copying the last input gives a high R² and a plot that looks right, "
     "one step late. The model has learned that copy and nothing more.",
     measured="The input feature nearest to the target is taken as a forecast. The model must track it and "
-    "fail to beat it. With a rebuilt head or fitted scaling, its forecast must also hold next to nothing "
+    "fail to beat it, or barely beat it where an untrained layer does far better. With a rebuilt head "
+    "or fitted scaling, its forecast must also hold next to nothing "
     "about the coming change, which no error of scale affects.",
     fine="If the series is a random walk, no model will do better; but then none is needed.",
     fix="Predict the change, `y[t+1] − y[t]`, and always report the score of repeating the last value "
@@ -99,7 +100,11 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
     copy = exam.persistence
     if copy is None:
         return
-    if not copy.exact and (copy.saved.value > limits["saving"] or copy.tracking < limits["tracking"]):
+    if not copy.exact and (copy.tracking < limits["tracking"] or copy.saved.value > 3 * limits["saving"]):
+        return
+    # A slight lead is worth having only where little more is to be had.
+    slight = not copy.exact and copy.saved.value > limits["saving"]
+    if slight and (copy.tracking < 0.98 or not harm.trails_untrained(exam)):
         return
     if len(copy.answers) < 3 * harm.FEWEST_SAMPLES:
         raise Unavailable("too few samples to compare with repeating the last value")
@@ -149,6 +154,7 @@ def lagged_copy(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "foresight": copy.foresight,
         },
         retrain=True,
+        explains=("short-memory",) * copy.exact,  # a copy needs no memory
     )
 
 

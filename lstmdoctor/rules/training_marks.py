@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.draws import GONE, LARGE, as_drawn, biases_untouched, drawn_large, recurrence_untrained
+from lstmdoctor.rules.draws import (
+    GONE,
+    LARGE,
+    as_drawn,
+    biases_untouched,
+    decay_shows,
+    drawn_large,
+    recurrence_untrained,
+)
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
 from lstmdoctor.rules.wording import in_code, number
 
@@ -37,7 +45,9 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     measured="PyTorch draws weights uniformly within ±1/√H. Any training pushes some entries past that "
     "bound and blurs the draw's sharp edge, so a matrix that keeps both, or is still exactly orthogonal, "
     "is untouched; so is a layer whose biases are still constant. One that has barely left the bound is "
-    "reported only when the model does poorly.",
+    "reported only when the model does poorly. Weight decay shows in the spectral norm, since a working "
+    "model may have many idle units: it must be far below the default draw's in every layer, or the "
+    "weights must have shrunk in a model that trails an untrained layer.",
     fine="In a model built fresh, which is not checked, and in a reservoir that is frozen on purpose.",
     fix="Give the optimizer all of `model.parameters()`, feed whole sequences, and save after training.",
     depth=38,
@@ -53,6 +63,8 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     thresholds={
         "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
+        "shrunk": Threshold(0.5, "The size of weight_hh, over its default, in every layer."),
+        "weak": Threshold(0.65, "The spectral norm: 1.15 by default, and 0.95 or more in working models."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },
 )
@@ -65,8 +77,11 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         max(w.recurrent.largest, w.input.largest) < limits["barely"] and w.recurrent.growth > 0.9
         for w in every
     )
-    if barely and harm.trails_untrained(exam, margin=0.4):
+    if barely and harm.trails_untrained(exam, margin=0.4, any_head=False):
         poor = True
+    if shrunken := _shrunken(exam, every, limits):
+        yield shrunken
+        return
     for weights in every:
         parts, matrix = _untouched(weights, limits), weights.recurrent
         if parts and not (poor and barely and parts == ["weight_hh"]):
@@ -95,6 +110,36 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         yield Finding("error" if poor else "warning", weights.layer.name, *complaint, evidence, retrain=True)
 
 
+def _shrunken(exam: Exam, every: list[Weights], limits: Limits) -> Finding | None:
+    """Weight decay that has worn down every layer's recurrence, but not to nothing."""
+    weights = max(every, key=lambda each: each.recurrent.growth)
+    growth = weights.recurrent.growth
+    if not GONE < growth < limits["shrunk"] or any(each.units_identical for each in every):
+        return None
+    if not decay_shows(weights) or (gain := optional(lambda: harm.gain(exam))) is None:
+        return None
+    norm = max(float(each.singular_values.max()) for each in every)
+    proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2)
+    severity: Severity = "note"
+    if norm < limits["weak"] or harm.is_hurt(exam, harm.USEFUL_GAIN):
+        severity = "error" if harm.is_hurt(exam) else "warning"
+    if not proof and (gain > harm.EXCELLENT_GAIN or (severity == "note" and norm > 1.15)):
+        return None
+    message, fix = _decayed("weight_hh", weights.recurrent)
+    message += f", with a spectral norm of {norm:.2f}" + f"; {proof}" * bool(proof)
+    evidence = {"matrices": ["weight_hh"], "growth": growth, "spectral_norm": norm}
+    return Finding(
+        severity,
+        weights.layer.name,
+        message,
+        fix,
+        evidence,
+        retrain=True,
+        unsettled=severity == "note",
+        explains=("short-memory",),
+    )
+
+
 def _as_initialised(
     weights: Weights, parts: list[str], module: list[Weights], limits: Limits
 ) -> tuple[str, str]:
@@ -113,7 +158,7 @@ def _as_initialised(
             "learning rate is not far below 0.001, and that the checkpoint was saved after training. Then "
             "train for longer.",
         )
-    if weights.layer.reverse and weights is module[-1] and not _untouched(module[-2], limits):
+    if _is_top_reverse(weights, module) and not _untouched(module[-2], limits):
         return _last_step_complaint(weights, "never changed")
     return (
         "weight_hh is still as it was initialised, so the layer has learned nothing about order",
@@ -122,10 +167,13 @@ def _as_initialised(
     )
 
 
+def _is_top_reverse(weights: Weights, module: list[Weights]) -> bool:
+    return weights.layer.reverse and weights is module[-1]
+
+
 def _only_last_step_read(weights: Weights, module: list[Weights]) -> bool:
     """The top reverse layer is in use, but not its recurrence, while that of the forward one is."""
-    top_reverse = weights.layer.reverse and weights is module[-1]
-    return top_reverse and min(weights.input.growth, module[-2].recurrent.growth) > 0.3
+    return _is_top_reverse(weights, module) and min(weights.input.growth, module[-2].recurrent.growth) > 0.3
 
 
 def _last_step_complaint(weights: Weights, fate: str) -> tuple[str, str]:
@@ -143,7 +191,7 @@ def _decayed(name: str, matrix: Matrix) -> tuple[str, str]:
         f"{name} has decayed to {number(matrix.growth)} of its initial size"
         if matrix.growth
         else f"{name} is all zeros",
-        "Unless it was initialised to 0, weight decay has outweighed its gradient. Check that sequences "
+        "Unless it started near 0, weight decay has outweighed its gradient. Check that sequences "
         "are longer than one step, turn off the weight decay or use AdamW, and retrain.",
     )
 
@@ -156,8 +204,8 @@ def _decayed(name: str, matrix: Matrix) -> tuple[str, str]:
     "spectral norm far above 1 invites exploding gradients.",
     measured="The singular values of each slice of `weight_hh`. It is a note for a freshly built model. A "
     "trained matrix that is many times its default size, and still has the even spread of a random draw, "
-    "started that large: this is a warning if the model scores poorly or trails an untrained layer, and "
-    "else a note.",
+    "started that large: this is a warning unless the score is good, or, where the mark is plain, "
+    "excellent.",
     fine="On short sequences PyTorch's default trains well.",
     fix="Initialise each slice with `nn.init.orthogonal_`.",
     depth=36,
@@ -179,8 +227,10 @@ def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
             ):
                 yield _orthogonal_advice("note", weights, "orthogonal ones are all 1", "For long sequences")
         elif large := [each for each in module if drawn_large(each, limits["size"])]:
-            proof = harm.trails_untrained(exam)
-            mediocre = optional(lambda: harm.gain(exam) < 0.6)
+            plainly = large[0].recurrent.growth > 3 * large[0].input.growth
+            proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 3 if plainly else harm.SHORTFALL)
+            gain = optional(lambda: harm.gain(exam))
+            mediocre = gain is not None and gain < (harm.EXCELLENT_GAIN if plainly else 0.6)
             size = f"it was drawn at {number(round(large[0].recurrent.growth))} times its default size"
             severity: Severity = "warning" if proof or mediocre else "note"
             how = "Initialise it orthogonally, and retrain"

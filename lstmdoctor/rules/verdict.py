@@ -14,7 +14,7 @@ from lstmdoctor.rules.wording import against_baseline, figure
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-AT_STAKE = 0.01  # an unchecked padded readout that could change more predictions than this bars "healthy"
+AT_STAKE = 0.02  # an unchecked padded readout that could change more predictions than this bars "healthy"
 _SCALING_DOUBTS = {
     "fitted": "the scaling was fitted on this file; it or the columns may differ from training's (see "
     "--scale, --scale-from and --columns)",
@@ -45,6 +45,7 @@ def conclude(exam: Exam) -> Conclusion:
     if faults:
         trusted = score if optional(lambda: harm.gain(exam)) is not None else None
         return Conclusion("sick", f"Sick: {_sickness(faults[0], trusted)}", findings, skipped, score)
+    doubt = doubt or next((f"{f.rule} could not be ruled out" for f in findings if f.unsettled), None)
     doubt = doubt or ("only the selected rules were run" if exam.options.select else None)
     if score and score.skill == "yes" and not doubt:
         return Conclusion("healthy", f"Healthy: {summary}", findings, skipped, score)
@@ -93,7 +94,7 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if harm.is_outdone(exam, harm.LITTLE_GAIN):
         fit = exam.pooled_input_fit.skill.measures[0]
         return f"a linear fit on the inputs' mean does far better ({fit.metric} {figure(fit.value)})"
-    if harm.gain(exam) < 0.5 and (proof := harm.trails_untrained(exam, margin=0.4)):
+    if proof := harm.trails_untrained(exam, margin=0.4):
         return proof
     if copy and trails:
         return f"repeating the last value does better (R² {copy.r_squared:.3f})"

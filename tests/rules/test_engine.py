@@ -59,3 +59,10 @@ def test_a_missing_measurement_skips_a_rule_with_its_reason():
 def test_unknown_names_are_errors(options, hint):
     with pytest.raises(InputError, match=hint):
         validate(options)
+
+
+@pytest.mark.parametrize(("other", "severity"), [("lagged-copy", "warning"), ("random-state", "note")])
+def test_an_unsettled_note_becomes_the_cause_when_its_symptom_shows(other, severity):
+    sign = Finding("note", "", "", "", rule="saturated-gates", unsettled=True)
+    findings = arrange([Finding("error", "", "", "", rule=other), sign])
+    assert (sign.severity, findings[0] is sign) == (severity, severity == "warning")

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from torch import nn
 
 from lstmdoctor import examine
@@ -79,3 +80,29 @@ def test_one_negative_logit_is_no_dead_relu():
     model.fc.weight.data *= 1e-7
     model.fc.bias.data.fill_(-0.01)
     assert not any("ReLU" in finding.message for finding in examine(model, values()).findings)
+
+
+def test_heavy_saturation_of_unknown_harm_is_neither_sick_nor_healthy(diagnose):
+    x, y = classes(600, steps=4)
+    model = fit(Net(), x, y)
+    for weight in model.lstm.parameters():
+        weight.data *= 9
+    answers = model(x).argmax(1)
+    assert diagnose(model, (x, answers)).verdict == "healthy"
+    report = diagnose(model, (x, torch.where(torch.arange(600) % 5 == 0, answers.roll(1), answers)))
+    assert [(f.rule, f.severity, f.unsettled) for f in report.findings] == [("saturated-gates", "note", True)]
+    assert report.verdict == "inconclusive" and "saturated-gates could not be ruled out" in report.headline
+
+
+def test_weight_decay_that_leaves_some_skill_is_named(diagnose):
+    report = diagnose(fit(Net(outputs=1), *values(), steps=300, rate=0.01, weight_decay=0.05), values())
+    assert (report.score.skill, faults(report)[0]) == ("yes", "untrained-weights")
+    assert "spectral norm" in report.findings[0].message
+
+
+def test_small_weights_are_not_put_down_to_decay_where_the_biases_show_none(diagnose):
+    model = Net(outputs=1)
+    nn.init.normal_(model.lstm.weight_hh_l0, std=0.005)
+    report = diagnose(fit(model, *values(), steps=22, rate=0.003), values())
+    assert report.layers[0].weight_growth < 0.5
+    assert not any("decayed" in finding.message for finding in report.findings)
