@@ -88,7 +88,8 @@ def following(text: str, config: Config) -> Config:
 def reordered(case: zoo.Case, fix: str, folder: Path) -> zoo.Case:
     """Runs `lstmdoctor fix`. Where the fix asks for the weights' origin, the user is taken to know it."""
     shutil.copytree(case.folder, folder, ignore=shutil.ignore_patterns(case.checkpoint.name))
-    fixed, source = replace(case, folder=folder), case.config.order if "--from" in fix else None
+    fixed, given = replace(case, folder=folder), re.search(r"--from (\w+)", fix)
+    source = given and (case.config.order if given[1] == "ORDER" else given[1])
     repair(
         case.checkpoint, fixed.checkpoint, Options(device="cpu"), source, data=None if source else case.data
     )

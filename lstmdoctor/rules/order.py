@@ -117,7 +117,7 @@ def _from_weights(module: list[Weights], least_odds: float) -> Iterator[Finding]
     proof = f"the candidate is in slot {slots}, not 3 (slice scores {scores})"
     if len(orders) > 1 and len(hinted := _by_forget_bias(module, orders)) == 1:
         proof += f"; the forget bias suggests {' '.join(hinted[0])}"
-    yield _finding(module, orders, proof, {})
+    yield _finding(module, orders, proof, {}, "")
 
 
 def _by_forget_bias(module: list[Weights], orders: list[str]) -> list[str]:
@@ -169,7 +169,11 @@ def _from_labels(exam: Exam, names: list[str], limits: Limits) -> list[Finding]:
     proof = f"read as {' '.join(order)}, {now.metric} goes from {figure(now.value)} to {figure(then.value)}"
     scores = {t.reading[0]: t.skill.measures[0].value for t in reversed(trials.others) if t.reading}
     evidence = {"metric": now.metric, "score": now.value, "score_reordered": then.value, "scores": scores}
-    return [_finding(exam.modules[name], tied, proof, evidence | {"forget_offset": offset}) for name in names]
+    evidence["forget_offset"] = offset
+    # `fix` would examine the model anew, perhaps without its class, so it is told the answer where it can be.
+    how = f" --from {'tf1' if offset else order}" if len(names) == len(exam.modules) else " --data DATA"
+    how += " --model FILE:CLASS" * (exam.own and "--data" in how)
+    return [_finding(exam.modules[name], tied, proof, evidence, how) for name in names]
 
 
 def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -> bool:
@@ -195,11 +199,11 @@ def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -
     return after > harm.LITTLE_GAIN and lead > 2 * least and unseen_in_weights
 
 
-def _finding(module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any]) -> Finding:
+def _finding(module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any], how: str) -> Finding:
     layer, order = module[0].layer, orders[0] if len(orders) == 1 else None
     titles = _foreign(layer.cell)
     names = " or ".join(f"{'/'.join(titles[each])} ({' '.join(each)})" for each in orders)
-    how = " --from ORDER" if order is None else " --data DATA" if evidence else ""
+    how = how if order else " --from ORDER"
     return Finding(
         "error",
         layer.module or layer.name,
