@@ -30,6 +30,7 @@ from lstmdoctor.measure.sampling import MOST
 from lstmdoctor.options import Options
 
 Model = nn.Module | str | os.PathLike[str] | None
+_BETTER = 0.02  # R² by which another reading of a table's targets must beat the usual one
 
 
 @dataclass
@@ -129,10 +130,10 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
             )
 
         exam = exam_on(data)
-        if data is not None and data.raw_y is not None and _gain(exam) < -1:
-            note = "the target is left unscaled, which fits the model's outputs better"
-            raw = exam_on(replace(data, y=data.raw_y, notes=[*data.notes, note]))
-            exam = max(exam, raw, key=_gain)
+        for y, note in data.other_targets if data is not None else ():
+            if _gain(exam) < 1 - 2 * _BETTER:
+                other = exam_on(replace(exam.data, y=y, notes=[*exam.data.notes[:-1], note]))
+                exam = other if _gain(other) > _gain(exam) + _BETTER else exam
         yield exam
 
 

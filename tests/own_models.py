@@ -92,6 +92,12 @@ class ViewOnInput(NoBatchFirst):
         return self.fc(self.lstm(x.view(x.size(1), x.size(0), -1))[0][-1])
 
 
+class ViewBeforePacking(NoBatchFirst):
+    def forward(self, x, lengths):
+        packed = pack_padded_sequence(x.view(x.size(1), x.size(0), -1), lengths, enforce_sorted=False)
+        return self.fc(self.lstm(packed)[1][0][-1])
+
+
 class Permutes(NoBatchFirst):
     def forward(self, x):
         return self.fc(self.lstm(x.permute(1, 0, 2))[0][-1])

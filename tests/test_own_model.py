@@ -118,6 +118,7 @@ CASES = [
     Case(m.NoBatchFirst, "right", "batch-mixing", "batch_first=True"),
     Case(m.TimeMajorTagger, "tags", "batch-mixing", "batch_first=True"),
     Case(m.ViewOnInput, "fixed", "batch-mixing", "x.transpose(0, 1)"),
+    Case(m.ViewBeforePacking, "right", "batch-mixing", "x.transpose(0, 1)", with_lengths),
     Case(m.ViewOnState, "fixed", "batch-mixing", "torch.cat([h_n[-2], h_n[-1]], dim=1)"),
     Case(m.SoftmaxOverBatch, "fixed", "batch-mixing", "after the layer"),
     Case(m.Permutes),

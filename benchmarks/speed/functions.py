@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import lstmdoctor
 from benchmarks.speed import by_hand
 
-ROUNDS = 9
+ROUNDS = 5
 
 
 class Shape(NamedTuple):
@@ -44,13 +44,17 @@ TUNED = [
     Shape(1000, 100, 10, 2, 100),
     Shape(4, 5000, 6, 2, 48),
     Shape(200, 400, 50, 1, 128, "ragged"),
-]
-# Timed only after the schedules' constants were set.
-UNTUNED = [
     Shape(800, 60, 24, 1, 80),
     Shape(48, 700, 3, 2, 40, "GRU"),
     Shape(350, 150, 64, 1, 72, "ragged bidirectional"),
     Shape(2, 8000, 12, 1, 64),
+    Shape(16, 100, 32, 2, 1024),
+]
+# Timed only after the schedules' constants were set.
+UNTUNED = [
+    Shape(24, 120, 64, 1, 640, "GRU"),
+    Shape(400, 90, 16, 2, 72),
+    Shape(20, 1500, 5, 1, 56, "ragged"),
 ]
 
 

@@ -13,7 +13,7 @@ from lstmdoctor.runs.watching import watch
 
 # sequences, steps, inputs, hidden size, layers; optimizer steps in one timing; timings
 MODELS = {
-    "small": ((32, 30, 12, 32, 1), 400, 15),
+    "small": ((32, 30, 12, 32, 1), 400, 31),
     "larger": ((32, 100, 32, 128, 2), 50, 9),
 }
 
@@ -24,7 +24,7 @@ def _seconds(shape: tuple[int, ...], steps: int, folder: str | None) -> float:
     model = nn.ModuleList([nn.LSTM(inputs, hidden, layers, batch_first=True), nn.Linear(hidden, 9)])
     optimizer = torch.optim.Adam(model.parameters())
     x, y = torch.randn(sequences, length, inputs), torch.randint(9, (sequences,))
-    start = time.process_time()
+    start = time.perf_counter()
     with watch(model, optimizer, folder) if folder else nullcontext() as watcher:
         for _ in range(steps):
             optimizer.zero_grad()
@@ -33,11 +33,11 @@ def _seconds(shape: tuple[int, ...], steps: int, folder: str | None) -> float:
             optimizer.step()
             if watcher:
                 watcher.log(loss=loss)
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def overhead() -> dict[str, float]:
-    """CPU time with `watch` over CPU time without, logging every step: the median of interleaved pairs."""
+    """Time with `watch` over time without, logging every step: the median of interleaved pairs."""
     ratios = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, (shape, steps, timings) in MODELS.items():

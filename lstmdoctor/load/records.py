@@ -85,7 +85,8 @@ class Data:
     feature_names: tuple[str, ...] = ()
     # For a table: "raw" values, "known" training statistics, or statistics "fitted" on this very file
     scaling: Literal["raw", "known", "fitted"] | None = None
-    raw_y: np.ndarray | None = None  # the targets unscaled, where training may have left them so
+    # Other ways in which training may have taken the targets from a table, each with its own last note
+    other_targets: list[tuple[np.ndarray, str]] = field(default_factory=list)
     rows: np.ndarray | None = None  # where a sample was drawn on reading: each row's place in the source
     total: int | None = None  # and how many rows the source has
     notes: list[str] = field(default_factory=list)  # printed among the assumptions, each with its override

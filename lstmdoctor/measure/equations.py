@@ -5,7 +5,8 @@ The candidate g is held as σ(−2z), which is (1 − g) / 2, so that one sigmoi
 several times faster than tanh.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from lstmdoctor.load.layers import Layer
 
-# Weights. From here on oneDNN, through the operator that torch.compile uses, multiplies a fifth faster.
+# Weights. From here on it pays to lay them out once for oneDNN, through the operator that torch.compile uses:
+# `mm` does so anew at every step, which takes a fifth longer on many rows, and three times as long on few.
 ONEDNN_FROM = 300_000
 
 
@@ -30,6 +32,25 @@ class Steps(NamedTuple):
 Backward = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
 
 
+Calls = Iterator[Callable[[], object]]
+States = Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]  # for each step: h and c before it, and after it
+
+
+def multiplier(weight: Tensor) -> Callable[..., Tensor]:
+    """Gives `inputs @ weight`, for which it may use a buffer `out`."""
+    large = weight.numel() >= ONEDNN_FROM and weight.dtype == torch.float32 and weight.is_cpu
+    if not (large and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return partial(torch.mm, mat2=weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 128)
+
+    def multiply(inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        if len(inputs) <= 2:
+            return torch.mm(inputs, weight, out=out)
+        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, None, "none", [], "")
+
+    return multiply
+
+
 class Equations:
     """A plain RNN, and what the gated cells share."""
 
@@ -44,9 +65,10 @@ class Equations:
         weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1)
         layer.sliced(weight)[layer.cell.slices.index("candidate")] *= -2
         self.weight = weight.T
-        large = weight.numel() >= ONEDNN_FROM and weight.dtype == torch.float32 and weight.is_cpu
-        fused = large and self.count == 4 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        self.onednn_weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128) if fused else None
+
+    @cached_property
+    def multiply(self) -> Callable[..., Tensor]:
+        return multiplier(self.weight)
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
@@ -69,15 +91,19 @@ class Equations:
     def candidate(self, held: Tensor, out: Tensor) -> Tensor:
         return torch.add(self.one, held, alpha=-2, out=out)
 
-    def activate(self, inputs: Tensor, slices: Tensor) -> None:
-        """Fills `slices` from rows of [x, 1, h]."""
-        if self.onednn_weight is not None and len(inputs) >= 64:
-            product = torch.ops.mkldnn._linear_pointwise(inputs, self.onednn_weight, None, "none", [], "")
-            torch.sigmoid(product, out=slices)
-        elif self.layer.variant == "relu":
-            torch.mm(inputs, self.weight, out=slices).clamp_max_(0).mul_(0.25).add_(0.5)
+    def filling(self, inputs: Tensor, slices: Tensor, states: States | None = None) -> Calls:
+        """The calls that fill (T, N, ...) `slices` from [x, 1, h], and with `states` each step's h and c."""
+        parts = zip(*slices.chunk(self.count, 2), strict=True)
+        for given, whole in zip(inputs, slices, strict=True):
+            yield partial(self.activate, self.multiply, given, whole)
+            if states:
+                yield partial(self.advance, next(parts), *next(states))
+
+    def activate(self, multiply: Callable[..., Tensor], inputs: Tensor, slices: Tensor) -> None:
+        if self.layer.variant == "relu":
+            torch.clamp_max(multiply(inputs, out=slices), 0, out=slices).mul_(0.25).add_(0.5)
         else:
-            torch.mm(inputs, self.weight, out=slices).sigmoid_()
+            torch.sigmoid(multiply(inputs, out=slices), out=slices)
 
     def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
         self.candidate(slices[0], next_h)
@@ -86,10 +112,11 @@ class Equations:
         """Here `steps` holds the candidate itself."""
         h = steps.hidden
         slope = (h > 0).to(h.dtype) if self.layer.variant == "relu" else 1 - h * h
+        to_h = multiplier(self.layer.weight_hh)
 
         def step(t: int, dh: Tensor, dc: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             dz = dh * slope[t]
-            return dz, dz @ self.layer.weight_hh, dc, dc
+            return dz, to_h(dz), dc, dc
 
         return step
 
@@ -123,13 +150,13 @@ class LSTMEquations(Equations):
         slopes = torch.cat(
             [g * i * (1 - i), c_before * f * (1 - f), i * (1 - g * g), shown * o * (1 - o)], -1
         )
-        projection = self.layer.weight_hr
+        projection, to_h = self.layer.weight_hr, multiplier(self.layer.weight_hh)
 
         def step(t: int, dh: Tensor, dc: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             dh = dh if projection is None else dh @ projection
             dc = torch.addcmul(dc, dh, to_cell[t])
             dz = torch.cat([dc, dc, dc, dh], 1).mul_(slopes[t])
-            return dz, dz @ self.layer.weight_hh, dc, dc * f[t]
+            return dz, to_h(dz), dc, dc * f[t]
 
         return step
 
@@ -139,25 +166,37 @@ class GRUEquations(Equations):
         super().__init__(layer)
         self.split, self.inputs = 2 * self.size, layer.input_size
         self.reset_before = layer.variant == "reset-before"
-        self.w_gates, new = (part.contiguous() for part in self.weight.split(self.split, 1))
+        gates, new = (part.contiguous() for part in self.weight.split(self.split, 1))
         self.w_given, self.w_new = new[: self.inputs + 1].clone(), new[self.inputs :]
         if layer.bias_hh is not None and not self.reset_before:  # the reset gate scales this bias too
             self.w_new[0] = -2 * layer.bias_hh[self.split :]
             self.w_given[-1] -= self.w_new[0]
+        self.to_gates, self.to_new = multiplier(gates), multiplier(self.w_new)
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         return None if self.reset_before else torch.gru
 
-    def activate(self, inputs: Tensor, slices: Tensor) -> None:
+    def filling(self, inputs: Tensor, slices: Tensor, states: States | None = None) -> Calls:
         # Sigmoid is much slower on a view with gaps, so the parts are made whole and then joined.
-        gates = torch.mm(inputs, self.w_gates).sigmoid_()
-        new, reset = torch.mm(inputs[:, : self.inputs + 1], self.w_given), gates[:, : self.size]
+        gates, new = (slices.new_empty(*slices.shape[:2], size) for size in (self.split, self.size))
+        yield partial(
+            torch.mm, inputs.flatten(0, 1)[:, : self.inputs + 1], self.w_given, out=new.flatten(0, 1)
+        )
+        parts = zip(inputs, inputs[..., self.inputs :], gates, *gates.chunk(2, 2), new, strict=True)
+        for given, carried, both, reset, update, candidate in parts:
+            yield partial(self.activate, self.to_gates, given, both)
+            yield partial(self._finish_candidate, carried, reset, candidate)
+            if states:
+                yield partial(self.advance, (reset, update, candidate), *next(states))
+        yield partial(torch.cat, [gates, new], 2, out=slices)
+
+    def _finish_candidate(self, carried: Tensor, reset: Tensor, candidate: Tensor) -> None:
+        """`carried` is [1, h], and `candidate` holds the input's share."""
         if self.reset_before:
-            new.addmm_(reset * inputs[:, self.inputs + 1 :], self.w_new[1:])
+            candidate.addmm_(reset * carried[:, 1:], self.w_new[1:]).sigmoid_()
         else:
-            new.addcmul_(reset, torch.mm(inputs[:, self.inputs :], self.w_new))
-        torch.cat([gates, new.sigmoid_()], 1, out=slices)
+            candidate.addcmul_(reset, self.to_new(carried)).sigmoid_()
 
     def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
         self.candidate(slices[2], next_h).lerp_(h, slices[1])

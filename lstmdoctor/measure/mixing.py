@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.load.records import Batch
@@ -47,11 +47,17 @@ def find_mixing(wiring: Wiring) -> Mixing | None:
         ordered = rows_of(batch, torch.from_numpy(np.unique(batch.lengths, return_index=True)[1]).flip(0))
         if len(ordered.x) > 1 and not differ(outputs(runner, ordered), _among_others(wiring, ordered)[0]):
             return Mixing("order", first, shift)
-    elif first.shape[1] == rows and first.input.ndim == 3:
-        kept = [c.input.movedim(int(not c.module.batch_first), 0)[1::2] for c in (first, other_calls[0])]  # type: ignore[union-attr]
-        if differ(*kept):
-            return Mixing("before", first, shift)
+    given, other = _rows_given(first), _rows_given(other_calls[0])
+    if given is not None and other is not None and len(given) == rows and differ(given[1::2], other[1::2]):
+        return Mixing("before", first, shift)
     return Mixing("after", calls[-1], shift)
+
+
+def _rows_given(call: Call) -> Tensor | None:
+    """The layer's input, batch first; None where its rows may not be in the batch's order."""
+    if isinstance(call.input, PackedSequence):
+        return None if call.input.sorted_indices is None else pad_packed_sequence(call.input, True)[0]
+    return call.input.movedim(int(not call.module.batch_first), 0) if call.input.ndim == 3 else None
 
 
 def _among_others(wiring: Wiring, batch: Batch) -> tuple[Tensor, list[Call]]:

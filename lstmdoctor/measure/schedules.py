@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lstmdoctor.measure.equations import Equations, LSTMEquations, Steps
+from lstmdoctor.measure.equations import Calls, Equations, LSTMEquations, Steps
 from lstmdoctor.measure.workers import side_by_side
 
 BLOCK_VALUES = 2**19
@@ -24,12 +24,12 @@ GPU_BLOCK_VALUES = 2**25
 # Only one thread at a time runs Python, so each one's step must take longer the more there are.
 STEP_WORK = 600_000  # multiply-adds, times the threads squared
 SHARED_FROM = 2**20  # gate values in a layer; fewer do not pay for waking a thread
+CACHED_WEIGHTS = 2**22  # with more, and few rows, each thread would spend its time fetching them all
 _MOST_THREADS = 8
 
 # Takes a block's steps and rows. It may be called from several threads at once, for different rows.
 # The buffers are reused afterwards.
 OnBlock = Callable[[slice, slice, Steps], None]
-Calls = Iterator[Callable[[], object]]
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:
@@ -69,16 +69,13 @@ class Block:
             call()
 
     def _stepping(self, inputs: Tensor, slices: Tensor) -> Calls:
-        equations, h, c = self.equations, self.h.unbind(), self.c.unbind()
-        parts = zip(*(part.unbind() for part in slices.chunk(equations.count, 2)), strict=True)
-        for given, whole, *operands in zip(inputs, slices, parts, h, c, h[1:], c[1:], strict=False):
-            yield partial(equations.activate, given, whole)
-            yield partial(equations.advance, *operands)
+        h, c = self.h.unbind(), self.c.unbind()
+        return self.equations.filling(inputs, slices, zip(h, c, h[1:], c[1:], strict=False))
 
     def _replaying(self, inputs: Tensor, slices: Tensor) -> Calls:
         x, h, c = self.given
         yield partial(self.equations.run_native, x, h[None], c[None], self.steps.hidden)
-        yield partial(self.equations.activate, inputs.flatten(0, 1), slices.flatten(0, 1))
+        yield from self.equations.filling(inputs.flatten(0, 1)[None], slices.flatten(0, 1)[None])
         if self.steps.cell is not None:
             i, f, g, _ = slices.chunk(4, -1)
             yield partial(LSTMEquations.written, i, g, self.steps.cell)
@@ -139,7 +136,10 @@ def _shares(equations: Equations, lengths: list[int], threads: int) -> list[slic
     work = sum(lengths) / lengths[0] * weight.numel()  # of an average step
     busy = work >= STEP_WORK * threads**2 or not equations.steps_through(rows)
     large = sum(lengths) * weight.shape[1] >= SHARED_FROM
-    threads = threads if weight.is_cpu and busy and large and threads <= min(rows, _MOST_THREADS) else 1
+    cached = weight.numel() < CACHED_WEIGHTS or rows >= 128 * threads
+    threads = (
+        threads if weight.is_cpu and busy and large and cached and threads <= min(rows, _MOST_THREADS) else 1
+    )
     if lengths[0] > lengths[-1]:
         return [slice(first, rows, threads) for first in range(threads)]
     return [slice(rows * i // threads, rows * (i + 1) // threads, 1) for i in range(threads)]

@@ -76,7 +76,7 @@ def print_findings(findings: Sequence[Finding], console: Console, gap: bool = Tr
         if cause.symptom and gap and cause.severity != "note":
             wrapped(
                 console,
-                f"Row in the symptom table: {cause.symptom}.",
+                f"Typical sign: {cause.symptom}.",
                 " " * _INDENT,
                 _INDENT,
                 "dim",

@@ -199,7 +199,9 @@ def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -
     return after > harm.LITTLE_GAIN and lead > 2 * least and unseen_in_weights
 
 
-def _finding(module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any], how: str) -> Finding:
+def _finding(
+    module: list[Weights], orders: list[str], proof: str, evidence: dict[str, Any], how: str
+) -> Finding:
     layer, order = module[0].layer, orders[0] if len(orders) == 1 else None
     titles = _foreign(layer.cell)
     names = " or ".join(f"{'/'.join(titles[each])} ({' '.join(each)})" for each in orders)

@@ -101,9 +101,16 @@ def test_trace_of_a_bare_module_is_batch_first_in_the_callers_row_order(call):
     torch.testing.assert_close(torch.cat(top, 2), output, atol=1e-5, rtol=1e-5)
 
 
-def test_a_large_layer_on_a_wide_batch():
-    module, x = nn.LSTM(64, 256, batch_first=True), torch.randn(64, 6, 64)
-    torch.testing.assert_close(lstmdoctor.trace(module, x)["l0"].hidden, module(x)[0], atol=1e-5, rtol=0)
+@pytest.mark.parametrize(("kind", "hidden"), [(nn.LSTM, 288), (nn.GRU, 560), (nn.RNN, 560)])
+def test_a_layer_large_enough_for_onednn(kind, hidden):
+    module, x = kind(8, hidden, batch_first=True), torch.randn(9, 6, 8, requires_grad=True)
+    expected = module(x)[0]
+    with replaying(module, Recorder().observe):
+        actual = module(x)[0]
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), x) for y in (actual, expected)), atol=1e-4, rtol=0
+    )
 
 
 @pytest.fixture

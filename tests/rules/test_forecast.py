@@ -1,6 +1,8 @@
+import pandas as pd
 import pytest
 import torch
 
+from lstmdoctor import examine
 from tests.trained import Net, faults, fit, values, windows
 
 
@@ -53,3 +55,13 @@ def test_a_copy_is_found_in_a_forecast_of_several_steps_on_a_scale_of_its_own(di
     x = ((walk - walk.min()) / (walk.max() - walk.min())).unfold(0, 20, 1)[:-3, :, None]
     y = ((walk - walk.mean()) / walk.std())[20:].unfold(0, 3, 1)
     assert faults(diagnose(fit(Net(1, outputs=3), x, y, steps=300, rate=0.01), (x, y)))[0] == "lagged-copy"
+
+
+@pytest.mark.parametrize(("shift", "row"), [(0, "its last row"), (1, "the next row")])
+def test_a_target_that_is_no_input_is_read_at_the_row_that_the_model_learned(shift, row):
+    model, sensors = fit(Net(outputs=1), *values()), torch.randn(500, 3)
+    level = (sensors[:, 0] + sensors[:, 0].roll(1) + sensors[:, 0].roll(2) - sensors[:, 1].roll(3)) / 2
+    table = pd.DataFrame(sensors.numpy(), columns=list("abc")).assign(level=level.roll(shift).numpy())
+    report = examine(model, table, window=10, target="level")
+    assert report.verdict == "healthy"
+    assert f"a window predicts level at {row} (change with --target)" in report.assumptions

@@ -52,27 +52,37 @@ def windows_of(frame: pd.DataFrame, options: Options, expects: Expects) -> Data:
 
     kept = _within_series(frame[series], window + ahead, x[0].size, notes) if series else slice(None)
 
-    def future(statistics: Statistics) -> np.ndarray:
-        values = scaled(frame, targets, statistics)[window:]
+    def reading(statistics: Statistics, start: int) -> tuple[np.ndarray, str]:
+        values = scaled(frame, targets, statistics)[start:]
         values = values[:, 0] if len(targets) == 1 else values
-        return (sliding_window_view(values, ahead) if ahead > 1 else values)[kept]
+        rows = "its last row" if start < window else f"the next {ahead} rows" if ahead > 1 else "the next row"
+        raw = "" if statistics is scaling.targets else ", unscaled, which fits the model's outputs better"
+        note = f"a window predicts {listed(targets, 4)} at {rows}{raw} (change with --target)"
+        return (sliding_window_view(values, ahead) if ahead > 1 else values)[:count][kept], note
 
-    y = raw_y = None
+    notes += filter(None, [scaling.note])
+    y, others = None, []
     if label:
         y = fit_target(labels_in(frame, label)[window - 1 + ahead :][kept], 0, expects, notes)
         notes.append(
             f"a window's class is {label} at {'the next' if ahead else 'its last'} row (change with --target)"
         )
     elif targets:
-        y = future(scaling.targets)
-        if not expects.target_scaler and not set(targets).isdisjoint(scaling.targets):
-            raw_y = future({})
-        rows = f"{ahead} rows" if ahead > 1 else "row"
-        notes.append(f"a window predicts {listed(targets, 4)} at the next {rows} (change with --target)")
-    notes += filter(None, [scaling.note])
+        maybe_raw = not expects.target_scaler and not set(targets).isdisjoint(scaling.targets)
+        # A column that the model does not read, such as remaining life, is as often estimated as forecast.
+        starts = [window, *[window - 1] * (ahead == 1 and set(targets).isdisjoint(inputs))]
+        scalings: list[Statistics] = [scaling.targets, *[{}] * maybe_raw]
+        (y, note), *others = (reading(statistics, start) for start in starts for statistics in scalings)
+        notes.append(note)
     x, names = x[kept], tuple(inputs)
     return Data(
-        x, np.full(len(x), window), y, feature_names=names, scaling=scaling.kind, raw_y=raw_y, notes=notes
+        x,
+        np.full(len(x), window),
+        y,
+        feature_names=names,
+        scaling=scaling.kind,
+        other_targets=others,
+        notes=notes,
     )
 
 

@@ -33,7 +33,7 @@ def check(data, inputs, target):
 def test_a_window_predicts_the_next_row(read):
     data = read(SERIES)
     check(data, [CLOSE], CLOSE)
-    assert data.scaling == "raw" and "--scale" in data.notes[-1] and data.feature_names == ("Close",)
+    assert data.scaling == "raw" and "--scale" in data.notes[-2] and data.feature_names == ("Close",)
     assert np.shares_memory(data.x[0], data.x[1])
 
 
@@ -102,7 +102,7 @@ def test_scaling_fitted_on_the_table(read):
     for scale, expected in (("standard", standard), ("minmax", minmax)):
         data = read(SERIES, scale=scale)
         check(data, [expected], expected)
-        assert data.scaling == "fitted" and "--scale-from" in data.notes[-1]
+        assert data.scaling == "fitted" and "--scale-from" in data.notes[-2]
 
 
 def test_scaling_from_the_training_table(read, tmp_path):
