@@ -154,7 +154,7 @@ def partial_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
     thresholds={"bias": Threshold(0.5, "Halfway between the default and the usual recipe.")},
 )
 def no_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    if not exam.fresh and not optional(lambda: harm.fails_with_any_head(exam) and harm.forgets_early(exam)):
+    if not exam.fresh and not optional(lambda: harm.fails_with_any_head(exam) and _forgets_early(exam)):
         return
     for module in gated(exam):
         bias = max(map(keep_bias, module))
@@ -168,3 +168,7 @@ def no_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 f"For longer dependencies, start it at 1:\n{recipe(module[0])}",
                 {"bias": bias, "time_scale": steps},
             )
+
+
+def _forgets_early(exam: Exam) -> bool:
+    return all(max(memory.reach(0.01)) < len(memory.gradient) / 2 for memory in exam.memory.values())

@@ -32,7 +32,7 @@ def recurrence_untrained(weights: Weights) -> bool:
 def drawn_large(weights: Weights, size: float = LARGE) -> bool:
     """Training that swells weight_hh gives it outliers and uneven slices, and swells weight_ih too."""
     matrix = weights.recurrent
-    if matrix.growth < size or weights.slice_scores.max() > 4.5:
+    if matrix.growth < size or weights.slice_scores.max() > 5:
         return False
     slices, chance = weights.slice_growth[1], 1 / math.sqrt(matrix.entries)
     # Noisy gradients make a random walk of the weights, which looks like a draw but moves both matrices.
@@ -43,7 +43,7 @@ def drawn_large(weights: Weights, size: float = LARGE) -> bool:
             slices.max() < (1.05 + 5 * chance) * slices.min() and weights.kurtosis < 3.15 + 15 * chance
         )
     # Both may have been drawn alike, which only a large matrix that is a draw to the last detail shows.
-    even = slices.max() < (1 + 7 * chance) * slices.min() and weights.slice_scores.max() < 3
+    even = slices.max() < (1 + 7 * chance) * slices.min()
     return bool(matrix.entries >= 4000 and even and abs(weights.kurtosis - 3) < 15 * chance)
 
 

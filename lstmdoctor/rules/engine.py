@@ -70,7 +70,9 @@ def arrange(findings: Iterable[Finding]) -> list[Finding]:
     findings.sort(key=lambda f: (-SEVERITY_RANK[f.severity], all_rules()[f.rule].depth))
     faults = list(dict.fromkeys(f.rule for f in findings if f.severity != "note"))
 
-    reversed_causes = {name: f.rule for f in findings if f.severity != "note" for name in f.explains}
+    reversed_causes = {
+        name: f.rule for f in findings if f.severity != "note" for name in f.explains if name in faults
+    }
 
     def root(name: str) -> str:
         rule = all_rules()[name]

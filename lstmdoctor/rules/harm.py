@@ -31,7 +31,7 @@ def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
     if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
     hopeless = skill.gain < USEFUL_GAIN and skill.gain + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
-    trifling = all(m.gain.z < SURE or m.gain.value < LITTLE_GAIN / 2 for m in skill.measures)
+    trifling = all(m.gain.z < 1.645 or m.gain.value < LITTLE_GAIN / 2 for m in skill.measures)
     trifling &= all(each.z < SURE or each.value < USEFUL_GAIN / 3 for each in skill.gains)
     trifling &= (
         skill.measures[0].metric != "R²" or skill.gain < USEFUL_GAIN / 3
@@ -164,9 +164,3 @@ def fails_with_any_head(exam: Exam) -> bool:
     if exam.own or predictions_are_flat(exam) or not state_is_informative(exam):
         return True
     raise Unavailable(f"the poor score may come from the rebuilt head ({ADD_MODEL})")
-
-
-def forgets_early(exam: Exam, floor: float = 0.01, share: float = 0.5) -> bool:
-    """In every layer, the gradient and the product of forget gates fade within `share` of the sequence."""
-    memories = exam.memory.values()
-    return all(max(memory.reach(floor)) < share * len(memory.gradient) for memory in memories)

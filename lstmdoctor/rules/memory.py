@@ -1,9 +1,11 @@
-"""What the state keeps over time, and what the gradient does on its way back."""
+"""How far back a model reaches, and what the gradient does on its way there."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
@@ -25,8 +27,9 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
     "early part of the sequence, and what is in reach does not tell the target.",
     measured="Three measurements must agree: the gradient by lag, the product of the forget gates, and the "
     "fewest last steps that give the same answers. Then either a linear fit on the earlier steps explains "
-    "much of a mediocre model's errors, or the model is poor. Neither a linear fit on its final state nor "
-    "an untrained layer on the steps in reach may do much better.",
+    "much of a mediocre model's errors, or the model is poor; where both hold plainly, one of the first "
+    "two may dissent. Neither a linear fit on the final state nor an untrained layer on the steps in "
+    "reach may do much better.",
     fine="Many good forecasters use only their last few steps. A model that works is not reported.",
     fix="Start the forget gates open with chrono initialisation, or shorten the path: downsample, pool "
     "over time, or add attention. Then retrain.",
@@ -39,15 +42,20 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
     },
 )
 def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    # By layer: how far the gradient and the product of forget gates reach, as shares of the sequence
+    reaches = [np.divide(each.reach(limits["faded"]), len(each.gradient)) for each in exam.memory.values()]
+    nearer, farther = np.min(reaches, 1).max(), np.max(reaches)
     most = (1 + limits["share"]) / 2  # in reach, where the rest is shown to hold the answer
-    if not harm.forgets_early(exam, limits["faded"], most) or harm.gain(exam) > 0.6:
+    if nearer >= most or harm.gain(exam) > 0.6:
         return
     context = exam.truncation.context
     missed = optional(lambda: exam.missed_early) or 0.0
     # A head that was rebuilt wrongly does worse than a constant; one that learned nothing does as well.
-    unlearned = harm.is_poor(exam) and (exam.own or harm.gain(exam) > -harm.USEFUL_GAIN)
+    unlearned = harm.is_poor(exam) and (exam.own or harm.gain(exam) > -2 * harm.USEFUL_GAIN)
     share = most if missed > limits["missed"] and unlearned else limits["share"]
-    if context.steps > share * context.typical_length or not harm.forgets_early(exam, limits["faded"], share):
+    # A few latched units can keep one of the two up, though they hold nothing.
+    reach = nearer if missed > 2 * limits["missed"] and unlearned else farther
+    if context.steps > max(share, 0.8 * (reach < farther)) * context.typical_length or reach >= share:
         return
     if missed < limits["missed"] and not harm.is_poor(exam):
         return
@@ -56,14 +64,18 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             return  # the model fails to use what it does reach
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])
+    faded = [
+        f"{what} falls below {limits['faded']:.0%} after {steps} steps"
+        for what, steps in (("the gradient", gradient), ("the product of forget gates", product))
+        if steps < len(memory.gradient)
+    ]
     layer = next(layer for layer in exam.layers if layer.name == name)
     size = layer.hidden_size
     yield Finding(
         "error",
         name,
-        f"the last {context.steps} of {context.typical_length} steps decide the answer; the gradient falls "
-        f"below {limits['faded']:.0%} after {gradient} steps, and the product of forget gates after "
-        f"{product}",
+        f"the last {context.steps} of {context.typical_length} steps decide the answer; "
+        + " and ".join(faded),
         (
             "If the answer lies earlier, start each layer's gates with time scales up to the sequence "
             "length, and retrain:\n"
@@ -128,60 +140,6 @@ def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
                 {"growth": growth, "lag": lag},
                 retrain=True,
             )
-
-
-@Rule(
-    "cell-growth",
-    "data",
-    "The cell grows without bound, and errors grow with it",
-    means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer "
-    "responds. It shows on sequences longer than those seen in training.",
-    measured="The size of c by step must keep rising. The loss must also be significantly lower on the "
-    "last few steps alone, or early in the sequence, or, in a regression, on the shortest sequences.",
-    fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
-    fix="Train on sequences as long as those in use, or reset the state at the training length.",
-    depth=40,
-    symptom_of=_UPSTREAM,
-    thresholds={
-        "size": Threshold(5.0, "The root mean square of c; tanh is flat beyond 3."),
-        "worsening": Threshold(1.25, "The loss on whole sequences over that on their last steps."),
-    },
-)
-def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    for name, (end, steps) in exam.rising_cells.items():
-        if end < limits["size"]:
-            continue
-        message = f"|c| keeps rising, to {number(end)} at step {steps:,}"
-        fix = "Train on sequences as long as these, or cut them to the length used in training."
-        shorter, trend = optional(lambda: exam.truncation.best), optional(lambda: exam.loss_trend)
-        if (
-            shorter
-            and shorter.lead > (1.5 if end > 2 * limits["size"] else 3)
-            and shorter.whole_loss > limits["worsening"] * shorter.loss
-            and shorter.gain > max(harm.SHORTFALL, shorter.whole_gain + 0.05)  # not merely less overconfident
-            and shorter.whole_gain < harm.EXCELLENT_GAIN
-        ):
-            early, late = shorter.loss, shorter.whole_loss
-            message += (
-                f"; the loss is {number(late)}, but {number(early)} on the last {shorter.steps} steps alone"
-            )
-            fix = (
-                "If it was trained on shorter sequences, feed only as many as in training (about "
-                f"{shorter.steps} steps). Otherwise lower the forget bias, and retrain."
-            )
-        elif (
-            trend
-            and trend.z > 3
-            and trend.late > 2 * trend.early
-            and trend.late_gain < 0.5
-            and (exam.problem.per_step or harm.gain(exam) < harm.GOOD_GAIN)  # longer counts are harder
-        ):
-            early, late = trend.early, trend.late
-            message += f", and the loss with it, from {number(early)} to {number(late)}"
-        else:
-            harm.gain(exam)  # skips the rule where there is no score
-            continue
-        yield Finding("error", name, message, fix, {"cell_size": end, "early_loss": early, "late_loss": late})
 
 
 @Rule(

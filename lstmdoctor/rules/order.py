@@ -194,7 +194,7 @@ def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -
     # The true order gives a working model. A poor one that is made less poor needs twice the proof.
     untrained = optional(lambda: exam.untrained_fit) if after < 1 - harm.SHORTFALL else None
     if untrained is None or untrained.skill.gain < after + harm.SHORTFALL:
-        return after > harm.LITTLE_GAIN or lead > 2 * least
+        return after > harm.LITTLE_GAIN or (lead > 2 * least and exam.problem.kind != "regression")
     unseen_in_weights = best.reading[0].find("g") in (-1, 2)
     return after > harm.LITTLE_GAIN and lead > 2 * least and unseen_in_weights
 

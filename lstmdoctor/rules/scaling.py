@@ -92,9 +92,9 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         message += f", which pins {first.pinned:.0%} of the gate values of {name}" * (first.pinned > 0.05)
         if not hurt and not cure:
             excused = not harm.gain_below(exam, 0.97 if first.pinned > 0.9 else harm.EXCELLENT_GAIN)
-            strained = first.pinned > limits["pinned"] and not excused
-            severity = "warning" if strained and size > limits["extreme"] else "note"
-            unsettled = strained and severity == "note"
+            signs = first.pinned > limits["pinned"], size > limits["extreme"]
+            severity = "warning" if all(signs) and not excused else "note"
+            unsettled = any(signs) and not excused and severity == "note"
     elif faint and (hurt or cure or harm.gain(exam) < 0.5):
         message = (
             f"no feature has a std above {number(std.max())}, which moves the gates by "

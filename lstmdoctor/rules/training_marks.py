@@ -63,7 +63,9 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     thresholds={
         "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
-        "shrunk": Threshold(0.5, "The size of weight_hh, over its default, in every layer."),
+        "shrunk": Threshold(
+            0.7, "The size of weight_hh in every layer; real working models have 0.86 or more."
+        ),
         "weak": Threshold(0.65, "The spectral norm: 1.15 by default, and 0.95 or more in working models."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },

@@ -48,3 +48,17 @@ def test_a_counting_cell_is_left_in_peace(diagnose):
     model = Net(1, outputs=1)
     model.lstm.bias_ih_l0.data[24:48] = 8
     assert diagnose(fit(model, *counts(), steps=250), counts()).verdict == "healthy"
+
+
+def test_short_memory_behind_a_few_latched_units(diagnose):
+    def early():
+        x = torch.randn(400, 60, 3)
+        return x, x[:, 0].argmax(1)
+
+    model = fit(Net(), *early(), steps=60, rate=0.003)
+    model.lstm.bias_ih_l0.data[[0, 1, 24, 25]] = torch.tensor(
+        [-15.0, -15, 15, 15]
+    )  # they keep all, and get none
+    finding = diagnose(model, early()).findings[0]
+    assert (finding.rule, finding.evidence["forget_reach"]) == ("short-memory", 60)
+    assert "forget gates" not in finding.message

@@ -1,0 +1,124 @@
+"""Gates that are pinned at 0 or 1, and what pinned them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lstmdoctor.errors import optional
+from lstmdoctor.results import Finding, Severity
+from lstmdoctor.rules import harm
+from lstmdoctor.rules.draws import drawn_large
+from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
+from lstmdoctor.rules.wording import number
+
+if TYPE_CHECKING:
+    from lstmdoctor.measure.activity import Activity
+    from lstmdoctor.measure.exam import Exam
+    from lstmdoctor.measure.weights import Weights
+
+
+@Rule(
+    "saturated-gates",
+    "data",
+    "Gates are pinned at 0 or 1, and it hurts",
+    means="A pinned gate passes no gradient, so training cannot bring it back. Swollen recurrent weights "
+    "point to a learning rate that was too high; weights of their initial size point to the input or the "
+    "initialisation.",
+    measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its "
+    "default initial size, and the model's score. In a milder case the score must also fall far below that "
+    "of an untrained layer with a linear head, fitted on this sample and scored on held-out parts of it. "
+    "Where working and broken models look alike, it is a note and the verdict is inconclusive. Without "
+    "labels, only swollen weights and near-total saturation count.",
+    fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
+    "0.9. A model with an excellent score is not reported.",
+    fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
+    depth=30,
+    symptom_of=(*OUTSIDE_CAUSES, "stale-gradients", "loss-diverged"),
+    thresholds={
+        "pinned": Threshold(0.6, "Enough in a model that is poor or outdone."),
+        "unusual": Threshold(0.75, "One working model in a hundred has more, and an imperfect score."),
+        "partly": Threshold(0.25, "Enough in a strained layer, where an untrained one does far better."),
+        "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
+        "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
+        "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
+        "drive": Threshold(15.0, "The input's share of the pre-activations; working models stay below 7."),
+    },
+)
+def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    by_name = {weights.layer.name: weights for weights in exam.weights}
+    for name, activity in exam.activity.items():
+        weights = by_name[name]
+        growth = weights.recurrent.growth
+        accused = activity.pinned > limits["pinned"] and _plainly_saturated(exam, activity, growth, limits)
+        strained = activity.pinned > limits["partly"] and max(growth, activity.drive) > limits["strained"]
+        # Where mild saturation comes with chaos or a large initialisation, those are the fault.
+        strained = strained and not (accused or drawn_large(weights) or exam.memory[name].growth[0] > 100)
+        proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2) if strained else None
+        wide = strained and _too_wide(weights, activity)
+        unusual = activity.pinned > limits["pinned" if wide else "unusual"]
+        severity: Severity = "note"
+        if accused or (proof and (wide or harm.trails_untrained(exam))):
+            severity = "error" if harm.is_hurt(exam) else "warning"
+        elif not (proof and harm.trails_untrained(exam, harm.USEFUL_GAIN)) and not (
+            unusual and harm.gain(exam) < harm.EXCELLENT_GAIN
+        ):
+            continue
+        message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
+        message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
+        message += f"; {proof}" * bool(proof)
+        evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
+        fix = _saturation_fix(weights, activity)
+        yield Finding(severity, name, message, fix, evidence, retrain=True, unsettled=severity == "note")
+
+
+def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Limits) -> bool:
+    """The more extreme the saturation and its cause, the better the score must be to excuse them."""
+    extreme = growth > limits["swollen"] or activity.drive > limits["drive"]
+    heavy = activity.pinned > limits["certain"]
+    if harm.is_hurt(exam):
+        return True
+    if heavy and extreme:
+        accused = harm.gain_below(exam, 0.97 if growth > 2.5 * limits["swollen"] else harm.EXCELLENT_GAIN)
+    elif heavy or extreme:
+        accused = harm.gain(exam) < harm.GOOD_GAIN
+    else:
+        accused = activity.pinned > limits["unusual"] and harm.gain(exam) < 0.2
+    # In predicting tokens no score is high, so there it is enough to beat an untrained layer.
+    excusable = accused and activity.pinned < 0.9 and optional(lambda: exam.problem.per_step)
+    untrained = optional(lambda: exam.untrained_fit) if excusable else None
+    return accused and not (untrained and untrained.lead < -3)
+
+
+def _too_wide(weights: Weights, activity: Activity) -> bool:
+    """Neither the features nor the weights are large, so it is their number that drives the gates."""
+    modest = activity.input_size.max() < 4 and max(weights.input.growth, weights.recurrent.growth) < 2.5
+    return bool(modest and weights.layer.input_size >= 16)
+
+
+def lower_rate(growth: float) -> str:
+    """Weights swell roughly in proportion to the rate; a good one about doubles them."""
+    factor = next(factor for factor in (1000, 300, 100, 30, 10) if factor <= max(10, growth))
+    return (
+        f"The learning rate was too high. Divide it by {factor} (Adam usually wants 0.001), clip the "
+        "gradient norm at 1, and retrain from a fresh start."
+    )
+
+
+def _saturation_fix(weights: Weights, activity: Activity) -> str:
+    """The weights tell the causes apart: training swells both matrices, and a wide input neither."""
+    recurrent, given = weights.recurrent.growth, weights.input.growth
+    if recurrent > 5 * max(given, 1) or drawn_large(weights):
+        return (
+            "The recurrent weights started too large. Initialise them orthogonally, or by default, and "
+            "retrain."
+        )
+    if max(recurrent, given) > 5:
+        return lower_rate(max(recurrent, given))
+    if activity.drive < 3:
+        return "The biases started too large. Start them at 0, or the forget gate's at 1, and retrain."
+    return (
+        f"The layer's {weights.layer.input_size} inputs add up to pre-activations of size "
+        f"{number(activity.drive)}. Standardise them or widen the state, and "
+        "retrain."
+    )
