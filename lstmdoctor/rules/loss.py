@@ -91,7 +91,7 @@ def _thrown_up(run: Run) -> Iterator[Finding]:
     if (
         loss.start > HUGE_LOSS
         and loss.means[1] < loss.start / 2
-        and loss.end > 0.6
+        and max(loss.end, (run.validation or loss).end) > 0.6
         and _accuracy(run) is None
     ):
         yield Finding(

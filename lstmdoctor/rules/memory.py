@@ -54,7 +54,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     unlearned = harm.is_poor(exam) and (exam.own or harm.gain(exam) > -2 * harm.USEFUL_GAIN)
     share = most if missed > limits["missed"] and unlearned else limits["share"]
     # A few latched units can keep one of the two up, though they hold nothing.
-    reach = nearer if missed > 2 * limits["missed"] and unlearned else farther
+    reach = nearer if missed > 1.5 * limits["missed"] and unlearned else farther
     if context.steps > max(share, 0.8 * (reach < farther)) * context.typical_length or reach >= share:
         return
     if missed < limits["missed"] and not harm.is_poor(exam):

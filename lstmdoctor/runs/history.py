@@ -26,6 +26,7 @@ from lstmdoctor.rules.wording import figure, number
 from lstmdoctor.runs.checkpoints import Stage, examine_all
 
 MOST_POINTS = 1000  # of a curve in the report
+SHRUNK = 0.1  # the size of weight_hh; weight decay leaves working models more
 CURVE_RULES = {"loss-diverged", "loss-stuck", "loss-plateau"}
 SET_IN_DURING_TRAINING = {
     "saturated-gates",
@@ -184,7 +185,7 @@ def _verdict(
     if run.model and run.model.score:
         healthy = run.model.verdict == "healthy"
     else:
-        healthy = learned(run) and not in_doubt and (run.weight_growth or 0) < SWOLLEN.value
+        healthy = learned(run) and not in_doubt and SHRUNK < (run.weight_growth or 1) < SWOLLEN.value
     if healthy:
         return "healthy", f"Healthy: {summary}"
     return "inconclusive", f"Inconclusive: {NO_FAULT}. {summary[0].upper()}{summary[1:]}"

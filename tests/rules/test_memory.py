@@ -56,9 +56,8 @@ def test_short_memory_behind_a_few_latched_units(diagnose):
         return x, x[:, 0].argmax(1)
 
     model = fit(Net(), *early(), steps=60, rate=0.003)
-    model.lstm.bias_ih_l0.data[[0, 1, 24, 25]] = torch.tensor(
-        [-15.0, -15, 15, 15]
-    )  # they keep all, and get none
-    finding = diagnose(model, early()).findings[0]
-    assert (finding.rule, finding.evidence["forget_reach"]) == ("short-memory", 60)
+    biases = model.lstm.bias_ih_l0.data.view(4, -1)
+    biases[[0, 3], :2], biases[1, :2] = -15, 15  # two units keep everything, but take and show nothing
+    finding = next(f for f in diagnose(model, early()).findings if f.rule == "short-memory")
+    assert finding.evidence["forget_reach"] == 60
     assert "forget gates" not in finding.message

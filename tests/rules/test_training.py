@@ -130,3 +130,9 @@ def test_growing_confidence_with_accuracy_intact_is_a_note(judged):
     assert faults(judged(**curves)) == ["overfitting"]
     (note,) = judged(**curves, val_acc=96 - 50 * FALL).findings
     assert (note.rule, note.severity) == ("overfitting", "note")
+
+
+def test_the_way_back_from_a_blow_up_is_not_healthy_while_validation_stays_high(judged):
+    loss = [227, 22, 3.4, 1.3, *[0.46, 0.45] * 10]
+    assert judged(loss=loss, val_loss=[62, 12, 7.5, 6.1, *[4.8] * 20]).verdict == "inconclusive"
+    assert judged(loss=loss, val_loss=[62, 12, 3.0, 1.2, *[0.48] * 20]).verdict == "healthy"
