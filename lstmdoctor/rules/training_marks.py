@@ -63,9 +63,8 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
     thresholds={
         "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
-        "shrunk": Threshold(
-            0.7, "The size of weight_hh in every layer; real working models have 0.86 or more."
-        ),
+        "shrunk": Threshold(0.7, "The size of weight_hh in every layer; real working models have 0.86."),
+        "halved": Threshold(0.5, "The same, from which it is more than a note."),
         "weak": Threshold(0.65, "The spectral norm: 1.15 by default, and 0.95 or more in working models."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },
@@ -123,7 +122,7 @@ def _shrunken(exam: Exam, every: list[Weights], limits: Limits) -> Finding | Non
     norm = max(float(each.singular_values.max()) for each in every)
     proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2)
     severity: Severity = "note"
-    if norm < limits["weak"] or harm.is_hurt(exam, harm.USEFUL_GAIN):
+    if norm < limits["weak"] or (growth < limits["halved"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
         severity = "error" if harm.is_hurt(exam) else "warning"
     if not proof and (gain > harm.EXCELLENT_GAIN or (severity == "note" and norm > 1.15)):
         return None
