@@ -131,7 +131,7 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
 
         exam = exam_on(data)
         for y, note in data.other_targets if data is not None else ():
-            if _gain(exam) < 1 - 2 * _BETTER:
+            if _gain(exam) < 1 - 2 * _BETTER and not _follows_an_input(exam):
                 other = exam_on(replace(exam.data, y=y, notes=[*exam.data.notes[:-1], note]))
                 exam = other if _gain(other) > _gain(exam) + _BETTER else exam
         yield exam
@@ -140,6 +140,12 @@ def examining(subject: Subject, source: Any, options: Options) -> Iterator[Exam]
 def _gain(exam: Exam) -> float:
     with np.errstate(all="ignore"):
         return optional(lambda: exam.skill.gain) or 0.0
+
+
+def _follows_an_input(exam: Exam) -> bool:
+    """A forecast that lags fits the window's last row better too, and must not pass for an estimate of it."""
+    copy = optional(lambda: exam.persistence) if _gain(exam) > 0 else None
+    return copy is not None and copy.tracking > 0.9
 
 
 def rebuilt_exam(subject: Subject, data: Data | None, options: Options, device: torch.device | None) -> Exam:

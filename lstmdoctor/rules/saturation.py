@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     "Where working and broken models look alike, it is a note and the verdict is inconclusive. Without "
     "labels, only swollen weights and near-total saturation count.",
     fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
-    "0.9. A model with an excellent score is not reported.",
+    "0.9. A model with a near-perfect score is not reported.",
     fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
     depth=30,
     symptom_of=(*OUTSIDE_CAUSES, "stale-gradients", "loss-diverged"),

@@ -65,3 +65,13 @@ def test_a_target_that_is_no_input_is_read_at_the_row_that_the_model_learned(shi
     report = examine(model, table, window=10, target="level")
     assert report.verdict == "healthy"
     assert f"a window predicts level at {row} (change with --target)" in report.assumptions
+
+
+def test_a_lagging_forecast_of_a_column_that_is_no_input_is_not_excused_by_the_last_row():
+    level = torch.zeros(1200)
+    for step in range(1, 1200):
+        level[step] = 0.9 * level[step - 1] + 0.4 * torch.randn(())
+    x, _ = windows(level)
+    model = fit(Net(1, outputs=1), x, x[:, -1])
+    table = pd.DataFrame({"high": level.numpy(), "close": (level + 0.02 * torch.randn(1200)).numpy()})
+    assert faults(examine(model, table, window=12, columns=["high"], target="close")) == ["lagged-copy"]
