@@ -5,11 +5,14 @@ import re
 import subprocess
 import sys
 from functools import cache
+from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
 
 from benchmarks.accuracy.config import CACHE
+
+Examples = tuple[list[np.ndarray], Any]  # sequences, and their targets
 
 VERSIONS = {
     "aeon": "1.6.0",
@@ -39,7 +42,7 @@ def data_lines(package: str, name: str) -> list[str]:
     return packed_lines(package, f"datasets/data/{name}")
 
 
-def archive_set(package: str, name: str) -> tuple[list[np.ndarray], np.ndarray]:
+def archive_set(package: str, name: str) -> Examples:
     """Both parts of a UCR or UEA set, as (T, D) sequences and class ids."""
     lines = [line for part in ("TRAIN", "TEST") for line in data_lines(package, f"{name}/{name}_{part}.ts")]
     rows = [line.split(":") for line in lines if line and line[0] not in "#@%"]
