@@ -54,6 +54,10 @@ class Memory:
         )
         return gradient, kept
 
+    def reach_shares(self, floor: float) -> np.ndarray:
+        """The same, as shares of the sequence."""
+        return np.divide(self.reach(floor), len(self.gradient))
+
     @property
     def growth(self) -> tuple[float, int]:
         """The largest gradient over the largest that the head itself sends in, and its lag."""

@@ -171,4 +171,4 @@ def no_forget_bias(exam: Exam, limits: Limits) -> Iterator[Finding]:
 
 
 def _forgets_early(exam: Exam) -> bool:
-    return all(max(memory.reach(0.01)) < len(memory.gradient) / 2 for memory in exam.memory.values())
+    return all(memory.reach_shares(0.01).max() < 0.5 for memory in exam.memory.values())

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 USEFUL_GAIN = 0.1  # less is no use to anyone, however significant
 SURE = 2.33  # a z score: 1 in 100 by chance
 LITTLE_GAIN = 0.3  # "no skill" is said only when even a lucky reading of the sample stays below this
-SHORTFALL = 0.15  # behind a simpler model; working ones trail a fit on their own sample by less
+SHORTFALL = 0.15  # behind a simpler model; most working ones trail a fit on their own sample by less
 GOOD_GAIN = 0.7
 EXCELLENT_GAIN = 0.9
 FEWEST_SAMPLES = 10

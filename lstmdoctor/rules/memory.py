@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
@@ -42,9 +40,8 @@ _UPSTREAM = (*OUTSIDE_CAUSES, "saturated-gates")
     },
 )
 def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    # By layer: how far the gradient and the product of forget gates reach, as shares of the sequence
-    reaches = [np.divide(each.reach(limits["faded"]), len(each.gradient)) for each in exam.memory.values()]
-    nearer, farther = np.min(reaches, 1).max(), np.max(reaches)
+    reaches = [each.reach_shares(limits["faded"]) for each in exam.memory.values()]
+    nearer, farther = max(map(min, reaches)), max(map(max, reaches))
     most = (1 + limits["share"]) / 2  # in reach, where the rest is shown to hold the answer
     if nearer >= most or harm.gain(exam) > 0.6:
         return
@@ -59,7 +56,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
         return
     if missed < limits["missed"] and not harm.is_poor(exam):
         return
-    for fit in (optional(lambda: exam.state_fit), optional(lambda: exam.untrained_fit_in_reach)):
+    for fit in map(optional, (lambda: exam.state_fit, lambda: exam.untrained_fit_in_reach)):
         if fit and fit.lead > harm.SURE and fit.skill.gain > max(0, harm.gain(exam)) + harm.SHORTFALL:
             return  # the model fails to use what it does reach
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))

@@ -42,7 +42,9 @@ if TYPE_CHECKING:
         "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
         "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
         "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
-        "drive": Threshold(15.0, "The input's share of the pre-activations; working models stay below 7."),
+        "drive": Threshold(
+            15.0, "The input's share of the pre-activations; most working models stay below 11."
+        ),
     },
 )
 def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:

@@ -65,7 +65,7 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
         "shrunk": Threshold(0.7, "The size of weight_hh in every layer; real working models have 0.86."),
         "halved": Threshold(0.5, "The same, from which it is more than a note."),
-        "weak": Threshold(0.65, "The spectral norm: 1.15 by default, and 0.95 or more in working models."),
+        "weak": Threshold(0.65, "The spectral norm: 1.15 by default, 0.95 in a working model under decay."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },
 )
