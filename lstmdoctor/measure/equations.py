@@ -13,10 +13,7 @@ import torch
 from torch import Tensor
 
 from lstmdoctor.load.layers import Layer
-
-# Weights. From here on it pays to lay them out once for oneDNN, through the operator that torch.compile uses:
-# `mm` does so anew at every step, which takes a fifth longer on many rows, and three times as long on few.
-ONEDNN_FROM = 300_000
+from lstmdoctor.measure.onednn import PACKED_FROM, FusedLSTM, multiplier
 
 
 class Steps(NamedTuple):
@@ -34,21 +31,6 @@ Backward = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]
 
 Calls = Iterator[Callable[[], object]]
 States = Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]  # for each step: h and c before it, and after it
-
-
-def multiplier(weight: Tensor) -> Callable[..., Tensor]:
-    """Gives `inputs @ weight`, for which it may use a buffer `out`."""
-    large = weight.numel() >= ONEDNN_FROM and weight.dtype == torch.float32 and weight.is_cpu
-    if not (large and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return partial(torch.mm, mat2=weight)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 128)
-
-    def multiply(inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        if len(inputs) <= 2:
-            return torch.mm(inputs, weight, out=out)
-        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, None, "none", [], "")
-
-    return multiply
 
 
 class Equations:
@@ -123,6 +105,12 @@ class Equations:
 
 class LSTMEquations(Equations):
     stepping_from = 1_500_000  # the only fused kernel on a CPU
+    # Gate values a step. oneDNN's kernel lays out the weights for every block, which must have a few steps.
+    fused_up_to = 2**17
+
+    def steps_through(self, rows: int) -> bool:
+        small = self.weight.numel() < PACKED_FROM and rows * 4 * self.size <= self.fused_up_to
+        return not (small and FusedLSTM.takes(self.layer)) and super().steps_through(rows)
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:

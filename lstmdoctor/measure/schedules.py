@@ -1,15 +1,16 @@
 """Runs one layer over a batch, handing out its gates in blocks small enough to stay in cache.
 
-Two schedules fill a block. Stepping does each matmul once, and wins on wide batches on a CPU. Replaying lets
-PyTorch's kernel find every h and then gets all gates at once, and wins on long thin batches and on a GPU.
-On a CPU with a few cores, each takes its own share of the rows through either.
+Three schedules fill a block. Stepping does each matmul once, and wins on wide batches on a CPU. Replaying
+lets PyTorch's kernel find every h and then gets all gates at once, and wins on long thin batches and on a
+GPU. For most LSTMs on a CPU, oneDNN's fused kernel gives the gates outright.
+On a CPU with a few cores, each takes its own share of the rows through any of them.
 """
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from lstmdoctor.measure.equations import Calls, Equations, LSTMEquations, Steps
+from lstmdoctor.measure.onednn import FusedLSTM
 from lstmdoctor.measure.workers import side_by_side
 
 BLOCK_VALUES = 2**19
@@ -30,6 +32,7 @@ _MOST_THREADS = 8
 # Takes a block's steps and rows. It may be called from several threads at once, for different rows.
 # The buffers are reused afterwards.
 OnBlock = Callable[[slice, slice, Steps], None]
+Fill = Callable[[Tensor, Tensor, Tensor], Steps]  # from x, and the h and c before it
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:
@@ -47,7 +50,7 @@ class Block:
 
     def __init__(self, equations: Equations, steps: int, rows: int, stepping: bool) -> None:
         layer, like = equations.layer, equations.weight
-        self.equations, self.rows = equations, rows
+        self.equations = equations
         inputs = like.new_empty(steps + 1, rows, len(like))
         x, ones, self.h = inputs.split([layer.input_size, 1, layer.output_size], 2)
         ones.fill_(1)
@@ -61,12 +64,12 @@ class Block:
             (self._stepping if stepping or steps == 1 else self._replaying)(inputs[:-1], slices)
         )
 
-    def fill(self, *given: Tensor) -> None:
-        """From x, and the h and c before it."""
+    def __call__(self, *given: Tensor) -> Steps:
         for buffer, values in zip(self.given, given, strict=True):
             buffer.copy_(values)
         for call in self.calls:
             call()
+        return self.steps
 
     def _stepping(self, inputs: Tensor, slices: Tensor) -> Calls:
         h, c = self.h.unbind(), self.c.unbind()
@@ -80,6 +83,22 @@ class Block:
             i, f, g, _ = slices.chunk(4, -1)
             yield partial(LSTMEquations.written, i, g, self.steps.cell)
             yield from _scan(f, self.steps.cell, c)
+
+
+def _filler(equations: Equations, steps: int, rows: int, stepping: bool) -> Fill:
+    block = cache(partial(Block, equations, steps, rows, stepping))
+    if stepping or steps == 1 or not FusedLSTM.takes(equations.layer):
+        return block()
+    kernel, half = FusedLSTM(equations.layer, steps, rows), equations.one / 2
+
+    def fill(x: Tensor, h: Tensor, c: Tensor) -> Steps:
+        if (found := kernel(x, h, c)) is None:
+            return block()(x, h, c)
+        candidate = found[0].narrow(2, 2 * equations.size, equations.size)
+        torch.add(half, candidate, alpha=-0.5, out=candidate)  # as the equations hold it
+        return Steps(*found)
+
+    return fill
 
 
 class Course(NamedTuple):
@@ -109,16 +128,20 @@ def run_layer(
     @torch.inference_mode()  # which also makes each operation cheaper to call
     def run(rows: slice) -> None:
         h_now, c_now, every_row = h[rows], c[rows], torch.arange(len(h), device=h.device)
-        for steps, block, ended in _blocks(equations, lengths[rows], len(shares)):
-            live = slice(rows.start, rows.start + block.rows * rows.step, rows.step)
+        for steps, count, fill, ended in _blocks(equations, lengths[rows], len(shares)):
+            live = slice(rows.start, rows.start + count * rows.step, rows.step)
             at = (steps, live) if order is None else (order[steps, live], every_row[live])
-            block.fill(x[at], h_now[: block.rows], c_now[: block.rows])
-            h_now, c_now = block.h[-1], block.c[-1]
-            if ends := lengths[rows][ended]:
-                last_cell[rows][ended] = block.c[torch.tensor(ends) - steps.start, every_row[ended]]
+            block = fill(x[at], h_now[:count], c_now[:count])
+            h_now = block.hidden[-1]
+            if block.cell is not None:
+                c_now = block.cell[-1]
+                if ends := lengths[rows][ended]:
+                    last_cell[rows][ended] = block.cell[
+                        torch.tensor(ends) - steps.start - 1, every_row[ended]
+                    ]
             if hidden is not None:
-                hidden[at] = block.steps.hidden
-            on_block(steps, live, block.steps)
+                hidden[at] = block.hidden
+            on_block(steps, live, block)
 
     # cuDNN and projections warn of slower kernels, which the user cannot act on.
     warns = x.is_cuda or equations.layer.weight_hr is not None
@@ -145,19 +168,24 @@ def _shares(equations: Equations, lengths: list[int], threads: int) -> list[slic
     return [slice(rows * i // threads, rows * (i + 1) // threads, 1) for i in range(threads)]
 
 
-def _blocks(equations: Equations, lengths: list[int], threads: int) -> Iterator[tuple[slice, Block, slice]]:
-    """Each stretch of steps, the block for it, and the rows that end in it. Those are dropped in bunches."""
+def _blocks(
+    equations: Equations, lengths: list[int], threads: int
+) -> Iterator[tuple[slice, int, Fill, slice]]:
+    """Each stretch of steps, its number of rows, what fills it, and the rows that end in it.
+
+    Those are dropped in bunches.
+    """
     live, total = len(lengths), lengths[0]
     values = BLOCK_VALUES if equations.weight.is_cpu else GPU_BLOCK_VALUES
     span = math.ceil(total / math.ceil(total * live * equations.weight.shape[1] / values))
-    block = None
+    rows = 2 * live
     for start in range(0, total, span):
         stop, ending = min(start + span, total), live
-        if block is None or stop - start < span or 8 * live <= 7 * block.rows:
-            block = Block(equations, stop - start, live, equations.steps_through(live * threads))
+        if stop - start < span or 8 * live <= 7 * rows:
+            rows, fill = live, _filler(equations, stop - start, live, equations.steps_through(live * threads))
         while live and lengths[live - 1] <= stop:
             live -= 1
-        yield slice(start, stop), block, slice(live, ending)
+        yield slice(start, stop), rows, fill, slice(live, ending)
 
 
 def _scan(keep: Tensor, values: Tensor, first: Tensor) -> Calls:

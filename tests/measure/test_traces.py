@@ -12,6 +12,7 @@ import lstmdoctor
 from lstmdoctor.load.reset_before import ResetBeforeGRU
 from lstmdoctor.measure import schedules
 from lstmdoctor.measure.equations import Equations, LSTMEquations
+from lstmdoctor.measure.onednn import FusedLSTM
 from lstmdoctor.measure.replay import replaying
 from lstmdoctor.measure.traces import Recorder
 from lstmdoctor.measure.workers import cores
@@ -20,7 +21,9 @@ from tests.measure import reference_lstm
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
-@pytest.fixture(params=product(["stepping", "replaying"], [1, 3]), ids=str, scope="module", autouse=True)
+@pytest.fixture(
+    params=product(["stepping", "replaying", "fused"], [1, 3]), ids=str, scope="module", autouse=True
+)
 def schedule(request):
     way, threads = request.param
     with pytest.MonkeyPatch.context() as patch, cores(threads):
@@ -28,6 +31,8 @@ def schedule(request):
         patch.setattr(schedules, "STEP_WORK", 0)
         for equations in (Equations, LSTMEquations):
             patch.setattr(equations, "stepping_from", 0 if way == "stepping" else float("inf"))
+        if way != "fused":
+            patch.setattr(FusedLSTM, "takes", lambda layer: False)
         patch.setattr(schedules, "BLOCK_VALUES", 1500)  # several blocks, with rows ending inside them
         yield
 
