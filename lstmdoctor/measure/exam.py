@@ -76,6 +76,9 @@ class Exam:
     def weights(self) -> list[Weights]:
         return [Weights(layer) for layer in self.layers]
 
+    def weights_of(self, name: str) -> Weights:
+        return next(weights for weights in self.weights if weights.layer.name == name)
+
     @fact
     def non_finite_weights(self) -> list[NonFinite]:
         return non_finite(self.tensors, self.layers)

@@ -13,6 +13,7 @@ from lstmdoctor.measure.equations import Steps
 from lstmdoctor.measure.replay import Sweep
 
 CLOSED, OPEN = 0.1, 0.9
+STUCK = 0.95  # of the steps
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class GateStats:
     open: Tensor  # (H,), share of steps above 0.9
     step_mean: Tensor  # (T,), over sequences and units, from each sequence's first real step
     step_std: Tensor  # (T,)
+
+    @property
+    def stuck(self) -> float:
+        """The share of units that are nearly always closed, or nearly always open."""
+        return float((torch.maximum(self.closed, self.open) >= STUCK).float().mean())
 
 
 @dataclass(frozen=True)

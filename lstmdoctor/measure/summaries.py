@@ -16,7 +16,6 @@ from lstmdoctor.results import Exhibits, GateSummary, LayerSummary, Predictions,
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
-_STUCK = 0.95
 _SHOWN_VALUES = 2**23  # of one sequence's traces, by gate; a longer sequence is shown by its end
 
 
@@ -56,7 +55,7 @@ def _gate_summary(gate: GateStats) -> GateSummary:
         float(np.sqrt((std**2).mean() + mean.var())),
         float(closed.mean()),
         float(opened.mean()),
-        float((np.maximum(closed, opened) >= _STUCK).mean()),
+        gate.stuck,
         closed,
         opened,
         _array(gate.step_mean),

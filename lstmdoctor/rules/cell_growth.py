@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     means="Forget gates stay at 1 while the input keeps writing, so the cell climbs until tanh no longer "
     "responds. It shows on sequences longer than those seen in training.",
     measured="The size of c by step must keep rising. The loss must also be significantly lower on the "
-    "last few steps alone, or early in the sequence, or, in a regression, on the shortest sequences.",
+    "last few steps alone, or early in the sequence, or, in a regression, on the shortest sequences. A huge "
+    "cell in a model that merely trails an untrained layer is a note, and the verdict is inconclusive.",
     fine="Counting cells grow by design; while the answers stay good, nothing is reported.",
     fix="Train on sequences as long as those in use, or reset the state at the training length.",
     depth=40,
     symptom_of=(*OUTSIDE_CAUSES, "saturated-gates", "misplaced-forget-bias"),
     thresholds={
         "size": Threshold(5.0, "The root mean square of c; tanh is flat beyond 3."),
+        "huge": Threshold(20.0, "The same, from which less proof of harm is asked."),
         "worsening": Threshold(1.25, "The loss on whole sequences over that on their last steps."),
     },
 )
@@ -38,6 +40,7 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
             continue
         _ = harm.gain(exam)  # skips the rule where there is no score
         finding = _better_when_shortened(exam, end, limits) or _worse_when_late(exam)
+        finding = finding or (_outdone(exam) if end > limits["huge"] else None)
         if finding:
             finding.where, finding.evidence["cell_size"] = name, end
             finding.message = f"|c| keeps rising, to {number(end)} at step {steps:,}{finding.message}"
@@ -52,7 +55,7 @@ def _better_when_shortened(exam: Exam, size: float, limits: Limits) -> Finding |
     # A loss can fall merely because the answers are less sure.
     much = best.whole_loss > limits["worsening"] * best.loss and best.gain > best.whole_gain + 0.05
     proven = much and best.lead > (1.5 if size > 2 * limits["size"] else 3)
-    if not proven and (size < 4 * limits["size"] or best.lead < 3 or best.gain <= best.whole_gain):
+    if not proven and (size < limits["huge"] or best.lead < 2 or best.gain <= best.whole_gain):
         return None
     proven = proven or harm.is_hurt(exam)
     return Finding(
@@ -65,6 +68,14 @@ def _better_when_shortened(exam: Exam, size: float, limits: Limits) -> Finding |
         {"early_loss": best.loss, "late_loss": best.whole_loss},
         unsettled=not proven,
     )
+
+
+def _outdone(exam: Exam) -> Finding | None:
+    """Shortening proves nothing where the cell has passed tanh's range within a few steps."""
+    if proof := harm.trails_untrained(exam, harm.USEFUL_GAIN / 2):
+        fix = "Check that training had sequences as long as these; if so, lower the forget bias, and retrain."
+        return Finding("note", "", f"; {proof}", fix, unsettled=True)
+    return None
 
 
 def _worse_when_late(exam: Exam) -> Finding | None:

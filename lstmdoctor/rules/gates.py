@@ -44,16 +44,16 @@ def _swelling(exam: Exam, inputs: bool = False) -> float:
 )
 def flat_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
     for name, activity in exam.activity.items():
-        keep = exam.probe[name].layer.cell.keep_gate
+        keep = exam.weights_of(name).layer.cell.keep_gate
         if keep and activity.response[keep] < limits["response"] and activity.pinned < 0.6:
             if _swelling(exam) > SWOLLEN and optional(lambda: harm.answers_a_constant(exam)):
                 return  # the rate has killed the signal, which dead-hidden-state tells
-            # Where training did move the weights and the target is in the state, the fault is further on.
+            # Where training did move the weights, the fault is further on.
             trained = all(weights.recurrent.growth > 1.05 for weights in exam.weights)
             if activity.response[keep] < limits["response"] / 20:
                 if not harm.is_hurt(exam, harm.USEFUL_GAIN):  # no head can explain a constant gate
                     return
-            elif not harm.fails_with_any_head(exam) or (trained and harm.state_is_informative(exam)):
+            elif trained or not harm.fails_with_any_head(exam):
                 return
             fix = (
                 "Check the input's scale, raise the learning rate or train for longer, and turn off any "

@@ -104,9 +104,15 @@ def _trails_copy(exam: Exam) -> bool:
     return copy is not None and copy.saved.value < -1 and copy.saved.z < -SURE
 
 
+def _room(exam: Exam) -> float:
+    """What was there to gain. A forecast that does not beat a copy has gained nothing, whatever its R²."""
+    copy = optional(lambda: exam.persistence)
+    return 1 - max(0.0, copy.r_squared) if copy and copy.saved.value < USEFUL_GAIN else 1.0
+
+
 def trails_untrained(exam: Exam, margin: float = SHORTFALL, any_head: bool = True) -> str | None:
     """The proof, if an untrained layer with a linear head does better by `margin`."""
-    own = optional(lambda: gain(exam))
+    own, margin = optional(lambda: gain(exam)), margin * _room(exam)
     fit = optional(lambda: exam.untrained_fit) if own is not None and own < 1 - margin else None
     if fit is None or not fit.skill.measures or fit.lead < 3 or verdict_on(fit.skill) != "yes":
         return None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
+from lstmdoctor.rules.draws import never_trained
 from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
 from lstmdoctor.rules.wording import in_code, number
 
@@ -66,7 +67,7 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
         for what, steps in (("the gradient", gradient), ("the product of forget gates", product))
         if steps < len(memory.gradient)
     ]
-    layer = next(layer for layer in exam.layers if layer.name == name)
+    layer = exam.weights_of(name).layer
     size = layer.hidden_size
     yield Finding(
         "error",
@@ -89,7 +90,16 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
             "errors_explained": missed,
         },
         retrain=True,
+        explains=("untrained-weights",) * bool(optional(lambda: _starved(exam, missed > limits["missed"]))),
     )
+
+
+def _starved(exam: Exam, answer_is_early: bool) -> bool:
+    """With nothing to learn in reach, SGD leaves the weights near their start at any rate."""
+    if any(weights.recurrent.growth < 0.9 or never_trained(weights) for weights in exam.weights):
+        return False
+    nothing_in_reach = exam.untrained_fit_in_reach.skill.gain < harm.USEFUL_GAIN
+    return nothing_in_reach and (answer_is_early or exam.untrained_fit.skill.gain > harm.LITTLE_GAIN)
 
 
 @Rule(
@@ -113,11 +123,10 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     },
 )
 def exploding_gradient(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, memory in exam.memory.items():
         growth, lag = memory.growth
         # Training at a high rate swells both matrices and aligns their slices, and often does no harm.
-        weights = by_name[name]
+        weights = exam.weights_of(name)
         drawn = weights.recurrent.growth > 2 * weights.input.growth or weights.slice_scores.max() < 3.5
         large = drawn and weights.recurrent.growth > limits["weights"]
         steep = growth > limits["growth"] ** 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
@@ -25,21 +26,23 @@ if TYPE_CHECKING:
     means="A pinned gate passes no gradient, so training cannot bring it back. Swollen recurrent weights "
     "point to a learning rate that was too high; weights of their initial size point to the input or the "
     "initialisation.",
-    measured="The share of all gate values within 0.01 of 0 or 1, the size of `weight_hh` against its "
-    "default initial size, and the model's score. In a milder case the score must also fall far below that "
-    "of an untrained layer with a linear head, fitted on this sample and scored on held-out parts of it. "
-    "Where working and broken models look alike, it is a note and the verdict is inconclusive. Without "
-    "labels, only swollen weights and near-total saturation count.",
+    measured="The share of all gate values within 0.01 of 0 or 1, the share of gates that are stuck on one "
+    "side whatever the input, the size of `weight_hh` against its default initial size, and the model's "
+    "score. The stronger these signs, the better the score must be to excuse them. In a milder case the "
+    "score must also fall far below that of an untrained layer with a linear head, fitted on this sample and "
+    "scored on held-out parts of it. Where working and broken models look alike, it is a note and the "
+    "verdict is inconclusive. Without labels, only swollen weights and near-total saturation count.",
     fine="Saturation as such is normal: working models have up to 84% of a gate's values outside 0.1 to "
-    "0.9. A model with a near-perfect score is not reported.",
+    "0.9, and their gates switch between the rails. A model with a near-perfect score is not reported.",
     fix="Divide the learning rate by 10, clip the gradient norm, and retrain from a fresh initialisation.",
     depth=30,
     symptom_of=(*OUTSIDE_CAUSES, "stale-gradients", "loss-diverged"),
     thresholds={
         "pinned": Threshold(0.6, "Enough in a model that is poor or outdone."),
-        "unusual": Threshold(0.75, "One working model in a hundred has more, and an imperfect score."),
+        "unusual": Threshold(0.75, "Enough in a model that has very little skill."),
         "partly": Threshold(0.25, "Enough in a strained layer, where an untrained one does far better."),
         "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
+        "stuck": Threshold(0.2, "Gates that never switch. In most strained layers that work, under 0.1."),
         "certain": Threshold(0.85, "With swollen weights, enough unless the score is excellent."),
         "swollen": Threshold(20.0, "Real working models have 0.9 to 12; too high a rate gives 55 to 147."),
         "drive": Threshold(
@@ -48,33 +51,35 @@ if TYPE_CHECKING:
     },
 )
 def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    by_name = {weights.layer.name: weights for weights in exam.weights}
     for name, activity in exam.activity.items():
-        weights = by_name[name]
-        growth = weights.recurrent.growth
-        accused = activity.pinned > limits["pinned"] and _plainly_saturated(exam, activity, growth, limits)
+        weights, gates = exam.weights_of(name), exam.main.stats[name].gates.values()
+        growth, stuck = weights.recurrent.growth, fmean(gate.stuck for gate in gates)
         strained = activity.pinned > limits["partly"] and max(growth, activity.drive) > limits["strained"]
         # Where mild saturation comes with chaos or a large initialisation, those are the fault.
-        strained = strained and not (accused or drawn_large(weights) or exam.memory[name].growth[0] > 100)
-        proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2) if strained else None
-        wide = strained and _too_wide(weights, activity)
-        unusual = activity.pinned > limits["pinned" if wide else "unusual"]
+        strained = strained and not (drawn_large(weights) or exam.memory[name].growth[0] > 100)
+        jammed = strained and stuck > limits["stuck"]
+        accused = activity.pinned > limits["pinned"] and _harms(exam, activity, growth, jammed, limits)
+        proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2) if strained and not accused else None
         severity: Severity = "note"
-        if accused or (proof and (wide or harm.trails_untrained(exam))):
+        if accused or (proof and (_too_wide(weights, activity) or harm.trails_untrained(exam))):
             severity = "error" if harm.is_hurt(exam) else "warning"
-        elif not (proof and harm.trails_untrained(exam, harm.USEFUL_GAIN)) and not (
-            unusual and harm.gain(exam) < harm.EXCELLENT_GAIN
-        ):
+        elif not (proof or jammed) or harm.gain(exam) > harm.EXCELLENT_GAIN:
             continue
         message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
+        message += f", {stuck:.0%} of the gates are stuck" * (jammed and activity.pinned < limits["certain"])
         message += f", and weight_hh is {number(round(growth))} times its default size" * (growth > 5)
         message += f"; {proof}" * bool(proof)
-        evidence = {"share": activity.pinned, "weight_growth": growth, "drive": activity.drive}
+        evidence = {
+            "share": activity.pinned,
+            "stuck": stuck,
+            "weight_growth": growth,
+            "drive": activity.drive,
+        }
         fix = _saturation_fix(weights, activity)
         yield Finding(severity, name, message, fix, evidence, retrain=True, unsettled=severity == "note")
 
 
-def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Limits) -> bool:
+def _harms(exam: Exam, activity: Activity, growth: float, jammed: bool, limits: Limits) -> bool:
     """The more extreme the saturation and its cause, the better the score must be to excuse them."""
     extreme = growth > limits["swollen"] or activity.drive > limits["drive"]
     heavy = activity.pinned > limits["certain"]
@@ -82,12 +87,12 @@ def _plainly_saturated(exam: Exam, activity: Activity, growth: float, limits: Li
         return True
     if heavy and extreme:
         accused = harm.gain_below(exam, 0.97 if growth > 2.5 * limits["swollen"] else harm.EXCELLENT_GAIN)
-    elif heavy or extreme:
+    elif heavy or extreme or jammed:
         accused = harm.gain(exam) < harm.GOOD_GAIN
     else:
         accused = activity.pinned > limits["unusual"] and harm.gain(exam) < 0.2
     # In predicting tokens no score is high, so there it is enough to beat an untrained layer.
-    excusable = accused and activity.pinned < 0.9 and optional(lambda: exam.problem.per_step)
+    excusable = accused and not jammed and activity.pinned < 0.9 and optional(lambda: exam.problem.per_step)
     untrained = optional(lambda: exam.untrained_fit) if excusable else None
     return accused and not (untrained and untrained.lead < -3)
 

@@ -126,7 +126,11 @@ def unscaled_input(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "drive": first.drive,
         "share": first.pinned,
     }
-    yield Finding(severity, "input", message, fix, evidence, retrain=not cure, unsettled=unsettled)
+    # On the wrong scale, another gate order can do better by chance.
+    explains = ("gate-order",) * bool(cure and cure.scaled.gain > harm.EXCELLENT_GAIN)
+    yield Finding(
+        severity, "input", message, fix, evidence, retrain=not cure, unsettled=unsettled, explains=explains
+    )
 
 
 def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
@@ -147,7 +151,8 @@ def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
     "Training drives every unit to its limit to get near their mean, and the model ends up answering a "
     "constant. Or the model was trained on scaled targets and is now compared with raw ones.",
     measured="The targets' range is compared with the outputs', and with the most that the last linear "
-    "layer can give.",
+    "layer can give. A head at that limit is reported even beside a high R², if the targets beyond it cost "
+    "a measurable part.",
     fine="When the model reaches them: that is never reported. From a checkpoint alone, outputs that "
     "follow the targets on another scale give only a note, as `forward()` may rescale them.",
     fix="Standardise the targets, retrain, and convert the predictions back.",
@@ -156,28 +161,28 @@ def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
     thresholds={
         "size": Threshold(5.0, "The targets' root mean square; an untrained head reaches about this far."),
         "missed": Threshold(0.2, "The share of targets that lie beyond every prediction."),
+        "lost": Threshold(0.03, "The R² lost to targets beyond the head's limit; working models lose 0.015."),
     },
 )
 def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    if exam.problem.kind != "regression" or harm.gain(exam) > harm.EXCELLENT_GAIN:
+    if exam.problem.kind != "regression" or harm.gain(exam) > 1 - limits["lost"]:
         return
     targets, predicted, variation = exam.answers.target, exam.answers.predicted, exam.variation
     low, high, slack = float(predicted.min()), float(predicted.max()), 0.1 * targets.std()
     beyond = {low: (targets < low - slack).mean(), high: (targets > high + slack).mean()}
-    missed = float(((targets < low - slack) | (targets > high + slack)).mean())
-    if missed < limits["missed"]:
-        return
+    missed, large = float(sum(beyond.values())), (targets**2).mean() ** 0.5 > limits["size"]
     piled = [end for end in beyond if (abs(predicted - end) <= 0.02 * (high - low)).mean() > limits["missed"]]
     # A ReLU, sigmoid or tanh on the output stops at 0 or ±1, whatever the weights.
-    walls = [
-        end for end in piled if min(abs(end), abs(abs(end) - 1)) < 0.03 and beyond[end] > limits["missed"]
-    ]
+    walled = any(min(abs(end), abs(abs(end) - 1)) < 0.03 and beyond[end] > limits["missed"] for end in piled)
+    mediocre = missed > limits["missed"] and harm.gain(exam) < harm.EXCELLENT_GAIN
+    if not (large or mediocre):
+        return
     message = (
         f"the targets run from {number(targets.min())} to {number(targets.max())}, "
         f"but the predictions only from {number(low)} to {number(high)}"
     )
     evidence = {"share": missed, "reach": exam.head.reach, "correlation": variation.correlation}
-    if walls and exam.own and variation.spread > 0.2:
+    if mediocre and walled and exam.own and variation.spread > 0.2:
         fix = (
             "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then "
             "retrain."
@@ -187,10 +192,14 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
 
     floor, ceiling = exam.head.reach or (np.nan, np.nan)
     straining = max(-low, high) > 0.7 * max(-floor, ceiling)
-    in_reach = floor < targets.min() and targets.max() < ceiling and not piled
-    if (targets**2).mean() ** 0.5 < limits["size"] or (in_reach and not (straining and harm.is_hurt(exam))):
-        return
-    if straining or harm.is_hurt(exam) or (piled and harm.gain(exam) < harm.GOOD_GAIN):
+    within = targets.clip(floor, ceiling)
+    lost = float(((targets - within) ** 2).mean() / targets.var())
+    capped = straining and lost > limits["lost"] and missed > limits["missed"] / 4
+    # A long tail that nothing foretells is out of reach too, but there the model does not try to follow.
+    capped = capped and np.median(abs(predicted - within)[within != targets]) < 0.1 * (high - low)
+    # A poor model's predictions shrink to the mean, however far its head could reach.
+    shrunk = lost == 0 and not (piled or straining)
+    if large and (capped or (mediocre and not shrunk and ((straining and lost > 0) or harm.is_hurt(exam)))):
         message += f", and the head can give at most {number(ceiling)}" * straining
         # A head that was trained on scaled targets is small, and follows them.
         rescaled = not straining and abs(variation.correlation) > 0.5 and max(-low, high) < 2 * limits["size"]

@@ -91,7 +91,7 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         evidence |= {"score_padded": padded.value, "score_unpadded": bare.value}
     harmed = evidence["share"] >= limits["changed"] or optional(lambda: harm.is_poor(exam))
     severity: Severity = "error" if harmed else "warning"
-    layer = next(layer for layer in exam.layers if layer.name == effect.layer)
+    layer = exam.weights_of(effect.layer).layer
     yield Finding(severity, effect.layer, message, _padding_fix(effect, layer), evidence, retrain=True)
 
 
@@ -198,7 +198,7 @@ def single_step(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if any(len(stats.hidden_norm) > 1 for stats in exam.main.stats.values()):
         return
     name = next(iter(exam.main.stats))
-    features = next(layer.input_size for layer in exam.layers if layer.name == name)
+    features = exam.weights_of(name).layer.input_size
     yield Finding(
         "warning",
         name,

@@ -64,7 +64,7 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
         "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
         "shrunk": Threshold(0.7, "The size of weight_hh in every layer; real working models have 0.86."),
-        "halved": Threshold(0.5, "The same, from which it is more than a note."),
+        "worn": Threshold(0.4, "The same, from which it is a warning if it hurts, and else a doubt."),
         "weak": Threshold(0.65, "The spectral norm: 1.15 by default, 0.95 in a working model under decay."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },
@@ -82,7 +82,8 @@ def untrained_weights(exam: Exam, limits: Limits) -> Iterator[Finding]:
         poor = True
     if shrunken := _shrunken(exam, every, limits):
         yield shrunken
-        return
+        if shrunken.severity != "note":
+            return
     for weights in every:
         parts, matrix = _untouched(weights, limits), weights.recurrent
         if parts and not (poor and barely and parts == ["weight_hh"]):
@@ -117,14 +118,18 @@ def _shrunken(exam: Exam, every: list[Weights], limits: Limits) -> Finding | Non
     growth = weights.recurrent.growth
     if not GONE < growth < limits["shrunk"] or any(each.units_identical for each in every):
         return None
+    slices = weights.slice_growth[1]
+    if slices.max() > 0.9 and slices.min() < limits["decayed"]:
+        return None  # decay would have worn the other slices too
     if not decay_shows(weights) or (gain := optional(lambda: harm.gain(exam))) is None:
         return None
     norm = max(float(each.singular_values.max()) for each in every)
     proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2)
     severity: Severity = "note"
-    if norm < limits["weak"] or (growth < limits["halved"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
+    if norm < limits["weak"] or (growth < limits["worn"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
         severity = "error" if harm.is_hurt(exam) else "warning"
-    if not proof and (gain > harm.EXCELLENT_GAIN or (severity == "note" and norm > 1.15)):
+    suspect = severity != "note" or norm < 1.15 or (growth < limits["worn"] and gain < harm.GOOD_GAIN)
+    if not proof and (gain > harm.EXCELLENT_GAIN or not suspect):
         return None
     message, fix = _decayed("weight_hh", weights.recurrent)
     message += f", with a spectral norm of {norm:.2f}" + f"; {proof}" * bool(proof)
@@ -235,7 +240,9 @@ def recurrent_init(exam: Exam, limits: Limits) -> Iterator[Finding]:
             size = f"it was drawn at {number(round(large[0].recurrent.growth))} times its default size"
             severity: Severity = "warning" if proof or mediocre else "note"
             how = "Initialise it orthogonally, and retrain"
-            yield _orthogonal_advice(severity, large[0], "; ".join(filter(None, [size, proof])), how)
+            finding = _orthogonal_advice(severity, large[0], "; ".join(filter(None, [size, proof])), how)
+            finding.unsettled = severity == "note" and gain is not None and gain < harm.EXCELLENT_GAIN
+            yield finding
 
 
 def _orthogonal_advice(severity: Severity, weights: Weights, remark: str, how: str) -> Finding:

@@ -75,3 +75,9 @@ def test_a_lagging_forecast_of_a_column_that_is_no_input_is_not_excused_by_the_l
     model = fit(Net(1, outputs=1), x, x[:, -1])
     table = pd.DataFrame({"high": level.numpy(), "close": (level + 0.02 * torch.randn(1200)).numpy()})
     assert faults(examine(model, table, window=12, columns=["high"], target="close")) == ["lagged-copy"]
+
+
+def test_a_forecast_that_trails_a_copy_is_not_excused_by_its_high_r_squared(diagnose):
+    x, y = windows((torch.arange(900) / 9).sin() * 1.4)
+    report = diagnose(fit(Net(1, outputs=1), x, y, steps=300, rate=0.01, weight_decay=0.04), (x, y))
+    assert (faults(report)[0], report.score.value > 0.9) == ("untrained-weights", True)

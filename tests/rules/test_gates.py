@@ -28,6 +28,13 @@ def test_flat_gates_need_a_poor_score(diagnose):
     assert faults(diagnose(model, classes()))[0] == "flat-gates"
 
 
+def test_gates_that_were_zeroed_are_flat_and_not_put_down_to_decay(diagnose):
+    model = fit(Net(outputs=1), *values(), steps=60, rate=0.005)
+    for weight in model.lstm.parameters():
+        weight.data.view(4, -1)[[0, 1, 3]] = 0
+    assert faults(diagnose(model, values()))[0] == "flat-gates"
+
+
 @pytest.mark.parametrize(("rows", "gate"), [(slice(24), "input"), (slice(72, 96), "output")])
 def test_a_jammed_gate_is_named_and_not_taken_for_another_order(diagnose, rows, gate):
     model = fit(Net(), *classes())
@@ -82,16 +89,23 @@ def test_one_negative_logit_is_no_dead_relu():
     assert not any("ReLU" in finding.message for finding in examine(model, values()).findings)
 
 
-def test_heavy_saturation_of_unknown_harm_is_neither_sick_nor_healthy(diagnose):
+@pytest.mark.parametrize(
+    ("stuck", "every", "verdict"),
+    [(0, 5, "healthy"), (9, 600, "healthy"), (9, 7, "inconclusive"), (9, 2, "sick")],
+)
+def test_saturated_gates_that_switch_are_excused_and_stuck_ones_need_a_good_score(
+    diagnose, stuck, every, verdict
+):
+    """`stuck` of the 24 units are jammed, and one label in `every` is redrawn."""
     x, y = classes(600, steps=4)
     model = fit(Net(), x, y)
     for weight in model.lstm.parameters():
-        weight.data *= 9
+        weight.data *= 5
+    model.lstm.bias_ih_l0.data.view(4, 24)[:, :stuck] = 40 * torch.randn(4, stuck).sign()
     answers = model(x).argmax(1)
-    assert diagnose(model, (x, answers)).verdict == "healthy"
-    report = diagnose(model, (x, torch.where(torch.arange(600) % 5 == 0, answers.roll(1), answers)))
-    assert [(f.rule, f.severity, f.unsettled) for f in report.findings] == [("saturated-gates", "note", True)]
-    assert report.verdict == "inconclusive" and "saturated-gates could not be ruled out" in report.headline
+    report = diagnose(model, (x, torch.where(torch.arange(600) % every == 0, answers.roll(1), answers)))
+    assert report.verdict == verdict
+    assert ("saturated-gates" in report.headline) == (verdict != "healthy")
 
 
 def test_weight_decay_that_leaves_some_skill_is_named(diagnose):
@@ -106,3 +120,15 @@ def test_small_weights_are_not_put_down_to_decay_where_the_biases_show_none(diag
     report = diagnose(fit(model, *values(), steps=22, rate=0.003), values())
     assert report.layers[0].weight_growth < 0.5
     assert not any("decayed" in finding.message for finding in report.findings)
+
+
+def test_a_doubt_about_decay_does_not_hide_a_reverse_layer_that_has_decayed_to_nothing(diagnose):
+    x, y = classes(600)
+    model = fit(Net(bidirectional=True), x, y)
+    model.lstm.weight_hh_l0.data = torch.zeros(96, 24).index_fill_(0, torch.tensor([50]), 0.3)
+    model.lstm.weight_hh_l0_reverse.data *= 1e-6
+    model.lstm.bias_hh_l0.data = model.lstm.bias_ih_l0.data.clone()
+    answers = model(x).argmax(1)
+    report = diagnose(model, (x, torch.where(torch.arange(600) % 2 == 0, answers.roll(1), answers)))
+    severities = {f.where: f.severity for f in report.findings if f.rule == "untrained-weights"}
+    assert severities == {"lstm.l0": "note", "lstm.l0_reverse": "warning"}

@@ -33,6 +33,15 @@ def test_unscaled_target(diagnose):
     assert faults(report)[0] == "unscaled-target"
 
 
+def test_a_head_at_its_limit_is_reported_only_if_it_tries_to_follow_the_targets_beyond(diagnose):
+    x, y = changed(values, targets=lambda y: 10 + 4 * y)
+    model = fit(Net(hidden=12, outputs=1), x, y, steps=300, rate=0.01)
+    finding = diagnose(model, (x, y)).findings[0]
+    assert (finding.rule, finding.evidence["share"] < 0.2) == ("unscaled-target", True)
+    with_random_tail = model(x).detach() + 10 * (torch.arange(400) % 10 == 0)[:, None]
+    assert "unscaled-target" not in faults(diagnose(model, (x, with_random_tail)))
+
+
 def test_raw_data_for_a_model_trained_on_scaled_needs_no_retraining(diagnose):
     finding = diagnose(fit(Net(), *classes()), changed(classes, lambda x: 20 + 5 * x)).findings[0]
     assert (finding.rule, finding.retrain) == ("unscaled-input", False)

@@ -61,3 +61,23 @@ def test_short_memory_behind_a_few_latched_units(diagnose):
     finding = next(f for f in diagnose(model, early()).findings if f.rule == "short-memory")
     assert finding.evidence["forget_reach"] == 60
     assert "forget gates" not in finding.message
+
+
+def test_weights_that_sgd_left_near_their_start_are_a_symptom_where_nothing_is_in_reach(diagnose):
+    model, x = Net(), torch.randn(500, 60, 3)
+    y = x[:, 0].argmax(1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for rows in torch.randint(500, (40, 48)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    assert faults(diagnose(model, (x, y)))[:2] == ["short-memory", "untrained-weights"]
+
+
+def test_a_huge_cell_is_a_doubt_where_an_untrained_layer_does_better(diagnose):
+    x = torch.randn(400, 60, 3)
+    y = x[:, -1, :1] + 0.6 * x[:, -2, 1:2]
+    model = Net(outputs=1)
+    model.lstm.bias_ih_l0.data.view(4, 24)[:3, :8] = 9
+    report = diagnose(fit(model, x, x[:, -1, :1] + 0.15 * x[:, -2, 1:2], steps=60), (x, y))
+    assert (report.verdict, "cell-growth could not be ruled out" in report.headline) == ("inconclusive", True)
