@@ -23,11 +23,12 @@ def forecast(split: str, package: str, name: str, columns: tuple[int, ...], stri
     return Dataset(split, "forecast", partial(sources.series, package, name, columns), stride=stride)
 
 
-CALIBRATION, VALIDATION, REVIEW, AUDIT, REPORT = SPLITS = (
+CALIBRATION, VALIDATION, REVIEW, AUDIT, SURVEY, REPORT = SPLITS = (
     "calibration",
     "validation",
     "review",
     "audit",
+    "survey",
     "report",
 )
 LONG_MEMORY = {"chrono": True, "rate": 0.01, "steps": 400}
@@ -92,15 +93,24 @@ DATASETS = {
     "libraries": Dataset(AUDIT, "class", texts.libraries, tokens=True, ragged=True),
     "early-sum": Dataset(AUDIT, "regression", synthetic.early_sum, settings=LONG_MEMORY),
     "rises": Dataset(AUDIT, "regression", synthetic.rises, tokens=True, ragged=True),
-    "leaves": Dataset(REPORT, "class", partial(recordings.thinned, "OSULeaf", 14), settings={"rate": 0.01}),
-    "appliances": Dataset(REPORT, "class", recordings.appliances, ragged=True, settings={"rate": 0.01}),
-    "pulse": Dataset(REPORT, "forecast", recordings.pulse, stride=5),
-    "veins": Dataset(REPORT, "forecast", recordings.venous_pressure, stride=6),
-    "cities": Dataset(REPORT, "next-token", texts.cities, tokens=True, ragged=True),
-    "capitals": Dataset(REPORT, "tagging", texts.capitals, tokens=True),
-    "estimators": Dataset(REPORT, "class", ESTIMATORS, tokens=True, ragged=True),
-    "early-peak": Dataset(REPORT, "class", synthetic.early_peak, settings=LONG_MEMORY),
-    "echoes": Dataset(REPORT, "regression", synthetic.echoes, tokens=True, ragged=True),
+    "leaves": Dataset(SURVEY, "class", partial(recordings.thinned, "OSULeaf", 14), settings={"rate": 0.01}),
+    "appliances": Dataset(SURVEY, "class", recordings.appliances, ragged=True, settings={"rate": 0.01}),
+    "pulse": Dataset(SURVEY, "forecast", recordings.pulse, stride=5),
+    "veins": Dataset(SURVEY, "forecast", recordings.venous_pressure, stride=6),
+    "cities": Dataset(SURVEY, "next-token", texts.cities, tokens=True, ragged=True),
+    "capitals": Dataset(SURVEY, "tagging", texts.capitals, tokens=True),
+    "estimators": Dataset(SURVEY, "class", ESTIMATORS, tokens=True, ragged=True),
+    "early-peak": Dataset(SURVEY, "class", synthetic.early_peak, settings=LONG_MEMORY),
+    "echoes": Dataset(SURVEY, "regression", synthetic.echoes, tokens=True, ragged=True),
+    "transients": Dataset(REPORT, "class", recordings.transients, settings={"rate": 0.01}),
+    "exercises": Dataset(REPORT, "class", recordings.exercises, ragged=True),
+    "wrist": Dataset(REPORT, "forecast", recordings.wrist, stride=3),
+    "contours": Dataset(REPORT, "forecast", recordings.contours, stride=6),
+    "modules": Dataset(REPORT, "next-token", texts.modules, tokens=True, ragged=True),
+    "underscores": Dataset(REPORT, "tagging", texts.underscores, tokens=True),
+    "name-kinds": Dataset(REPORT, "class", texts.name_kinds, tokens=True, ragged=True),
+    "early-gap": Dataset(REPORT, "regression", synthetic.early_gap, settings=LONG_MEMORY),
+    "kinds-seen": Dataset(REPORT, "regression", synthetic.kinds_seen, tokens=True, ragged=True),
 }
 
 

@@ -20,6 +20,9 @@ MULTIVARIATE = (
     "early-sum",
     "appliances",
     "early-peak",
+    "exercises",
+    "wrist",
+    "early-gap",
 )
 
 

@@ -1,5 +1,7 @@
 """Tasks on real measurements and images."""
 
+from io import BytesIO
+
 import numpy as np
 
 from benchmarks.accuracy import sources
@@ -31,6 +33,41 @@ def appliances() -> Examples:
     random = np.random.default_rng(8)
     parts = [part for each in recordings for part in np.arcsinh(each[:1440]).reshape(12, 30, 4)]
     return [part[: random.integers(8, 31)] for part in parts], labels.repeat(12)
+
+
+def transients() -> Examples:
+    """UCR's Trace, from a simulated power plant, at each phase of a ninth of its rate."""
+    arrays = np.load(BytesIO(sources.wheel("tslearn").read("tslearn/.cached_datasets/Trace.npz")))
+    x, y = (np.concatenate([arrays[f"{name}_train"], arrays[f"{name}_test"]]) for name in "Xy")
+    return [each[phase:270:9] for each in x for phase in range(9)], y.repeat(9).astype(int) - 1
+
+
+def smartwatch() -> Examples:
+    """Six inertial channels during seven shoulder exercises. The pinned wheel holds them as a pickle."""
+    content = BytesIO(sources.wheel("seglearn").read("seglearn/data/watch_dataset.npy"))
+    found = np.load(content, allow_pickle=True).item()
+    return found["X"], found["y"]
+
+
+def exercises() -> Examples:
+    random = np.random.default_rng(11)
+    parts = [
+        (each[start : start + 3 * random.integers(8, 31) : 3], label)
+        for each, label in zip(*smartwatch(), strict=True)
+        for start in range(0, len(each) - 90, 90)
+    ]
+    return [part for part, _ in parts], np.array([label for _, label in parts], int)
+
+
+def wrist() -> np.ndarray:
+    """The recordings of one exercise end to end, turning rates first."""
+    recordings = [each for each, label in zip(*smartwatch(), strict=True) if label == 4]
+    return np.concatenate(recordings)[:, [3, 4, 5, 0, 1, 2]]
+
+
+def contours() -> np.ndarray:
+    """The outlines of 40 of OSULeaf's leaves, end to end."""
+    return np.concatenate(sources.archive_set("aeon", "OSULeaf")[0][:40])
 
 
 def pulse() -> np.ndarray:

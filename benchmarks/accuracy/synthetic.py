@@ -42,6 +42,20 @@ def early_peak() -> Examples:
     return list(x), channel
 
 
+def early_gap() -> Examples:
+    """The target is the difference between the two channels at the second of 44 steps, which is marked."""
+    x = np.random.default_rng(12).normal(size=(3000, 44, 3))
+    x[:, 1, 2] += 5
+    return list(x), x[:, 1, 0] - x[:, 1, 1]
+
+
+def kinds_seen() -> Examples:
+    """How many different tokens there are."""
+    random = np.random.default_rng(13)
+    x = [random.integers(1, random.integers(3, 9), length) for length in random.integers(5, 24, 3000)]
+    return x, np.array([len(set(row)) for row in x], float)
+
+
 def echoes() -> Examples:
     """How often the first token comes again."""
     random = np.random.default_rng(10)

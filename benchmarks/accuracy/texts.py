@@ -54,6 +54,28 @@ def cities() -> Examples:
     return next_character([f"^{city}$" for city in dict.fromkeys(airports("city")) if len(city) < 20])
 
 
+def modules() -> Examples:
+    names = re.findall(r"\.([a-z_0-9]{4,18})\b", " ".join(sources.source_lines("sktime")))
+    return next_character([f"^{name}$" for name in list(dict.fromkeys(names))])
+
+
+def underscores() -> Examples:
+    """Which letters followed an underscore, in names without them."""
+    names = dict.fromkeys(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", " ".join(sources.source_lines("sktime"))))
+    parts = [name.split("_") for name in names if len(name.replace("_", "")) >= 16]
+    starts = [np.array([int(i == 0) for word in part for i in range(len(word))][:16]) for part in parts]
+    return encode(["".join(part)[:16] for part in parts], 60), starts
+
+
+def name_kinds() -> Examples:
+    """Whether a run of letters is a city, a word of documentation or the name of a class."""
+    classes = re.findall(r"class (\w+)", " ".join(sources.source_lines("sktime")))
+    kinds = airports("city"), [word for line in sources.prose("sktime") for word in line], classes
+    letters = [dict.fromkeys(re.sub("[^a-z]", "", name.lower())[:14] for name in kind) for kind in kinds]
+    names = [(name, i) for i, kind in enumerate(letters) for name in list(kind)[:1000] if len(name) > 3]
+    return encode([name for name, _ in names], 60), [kind for _, kind in names]
+
+
 def capitals() -> Examples:
     """Which letters were capitals, in airports' names without case or spaces."""
     names = [name.replace(" ", "")[:14] for name in airports("name") if len(name.replace(" ", "")) >= 14]
