@@ -30,13 +30,16 @@ if TYPE_CHECKING:
     symptom_of=(*OUTSIDE_CAUSES, "saturated-gates", "misplaced-forget-bias"),
     thresholds={
         "size": Threshold(5.0, "The root mean square of c; tanh is flat beyond 3."),
+        "steps": Threshold(
+            40, "In fewer, working cells are often still rising, and later steps may be harder."
+        ),
         "huge": Threshold(20.0, "The same, from which less proof of harm is asked."),
         "worsening": Threshold(1.25, "The loss on whole sequences over that on their last steps."),
     },
 )
 def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
     for name, (end, steps) in exam.rising_cells.items():
-        if end < limits["size"]:
+        if end < limits["size"] or steps < limits["steps"]:
             continue
         _ = harm.gain(exam)  # skips the rule where there is no score
         finding = _better_when_shortened(exam, end, limits) or _worse_when_late(exam)
@@ -50,7 +53,7 @@ def cell_growth(exam: Exam, limits: Limits) -> Iterator[Finding]:
 def _better_when_shortened(exam: Exam, size: float, limits: Limits) -> Finding | None:
     """The larger the cell, the less proof of harm is asked."""
     best = optional(lambda: exam.truncation.best)
-    if not best or best.gain < harm.SHORTFALL or best.whole_gain > harm.EXCELLENT_GAIN:
+    if not best or best.gain < harm.USEFUL_GAIN or best.whole_gain > harm.EXCELLENT_GAIN:
         return None
     # A loss can fall merely because the answers are less sure.
     much = best.whole_loss > limits["worsening"] * best.loss and best.gain > best.whole_gain + 0.05

@@ -14,9 +14,13 @@ LARGE = 4.5  # times the default size
 _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 
-def as_drawn(matrix: Matrix, fewest: int) -> bool:
+def _sharp(matrix: Matrix, fewest: int) -> bool:
     uniform = abs(matrix.largest - matrix.growth) < 0.4 * matrix.largest
-    if matrix.entries < fewest or matrix.edge_blur > _SHARP_EDGE or not uniform:
+    return matrix.entries >= fewest and matrix.edge_blur <= _SHARP_EDGE and uniform
+
+
+def as_drawn(matrix: Matrix, fewest: int) -> bool:
+    if not _sharp(matrix, fewest):
         return False
     within_default = 1 - 20 / matrix.entries < matrix.largest * _ROUNDING and matrix.largest <= 1 + 1e-6
     # At another scale, as after weight decay or Xavier's rule, only a large matrix has an edge sharp enough.
@@ -53,10 +57,21 @@ def decay_shows(weights: Weights) -> bool:
 
 
 def never_trained(weights: Weights) -> bool:
-    return biases_untouched(weights) or (recurrence_untrained(weights) and as_drawn(weights.input, 32))
+    as_default = recurrence_untrained(weights) and as_drawn(weights.input, 32)
+    return as_default or _shrunk_alike(weights) or _biases_untouched(weights)
 
 
-def biases_untouched(weights: Weights) -> bool:
+def _shrunk_alike(weights: Weights) -> bool:
+    """AdamW shrinks a layer that gets no gradient, which leaves both matrices with the same sharp edge."""
+    given, recurrent = weights.input, weights.recurrent
+    if not all(
+        _sharp(each, 500) and abs(each.largest / each.growth - 1) < 0.08 for each in (given, recurrent)
+    ):
+        return False
+    return abs(given.largest / recurrent.largest - 1) < 10 / min(given.entries, recurrent.entries)
+
+
+def _biases_untouched(weights: Weights) -> bool:
     """Constant biases beside weights with no structure: untrained, whatever drew the weights."""
     if weights.biases is None or weights.layer.hidden_size < 8 or weights.recurrent.growth < GONE:
         return False

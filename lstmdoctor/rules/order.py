@@ -11,7 +11,7 @@ from lstmdoctor.cells import FRAMEWORKS, GRU, LSTM, Cell
 from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.candidate import candidate_odds
+from lstmdoctor.rules.candidate import candidate_odds, candidate_slots
 from lstmdoctor.rules.draws import never_trained
 from lstmdoctor.rules.fills import chrono_slot, filled_slots, is_jammed
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
@@ -85,6 +85,9 @@ def gate_order(exam: Exam, limits: Limits) -> Iterator[Finding]:
         except Unavailable as reason:
             undecided = reason
         if not findings and cell == LSTM:
+            # Modules are seldom ported one by one, so one that is plainly in order vouches for the others.
+            vouched = any(candidate_slots(module, 2 * limits["odds"]) == {2} for module in modules.values())
+            least_odds = max(least_odds, 4 * limits["odds"] * vouched)
             findings = [f for module in modules.values() for f in _from_weights(module, least_odds)]
         yield from findings
         undecided = None if findings else undecided
@@ -181,11 +184,9 @@ def _wins(exam: Exam, best: Trial, as_is: Trial, limits: Limits, agrees: bool) -
     assert best.reading is not None
     lead, before, after = best.lead_over(as_is), as_is.skill.gain, best.skill.gain
     least = limits["lead"] * (1 / 2 if agrees else 2 / 3 if best.loss < as_is.loss / 4 else 1)
-    if (
-        lead < least
-        or best.loss > (1 - limits["saving"]) * as_is.loss
-        or harm.verdict_on(best.skill) != "yes"
-    ):
+    # Much of a noisy task's loss cannot be saved by anything, so there a stronger lead stands in for size.
+    saving = limits["saving"] / (2 if lead > 3 * least else 1)
+    if lead < least or best.loss > (1 - saving) * as_is.loss or harm.verdict_on(best.skill) != "yes":
         return False
     if agrees:
         return after >= before

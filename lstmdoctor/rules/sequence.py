@@ -69,6 +69,8 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     effect = exam.padding
     # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
     explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
+    # A gate that is all but a switch can be thrown by rounding.
+    explained &= effect.route is not None or all(each.pinned < 0.9 for each in exam.activity.values())
     # Chaotic dynamics magnify the rounding, which differs from one batch shape to another.
     chaos = 1.0 if effect.route else max(1.0, *(memory.growth[0] for memory in exam.memory.values()))
     faint = effect.moved < chaos * limits["moved"] and not (effect.route and effect.noise > limits["moved"])

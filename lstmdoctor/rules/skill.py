@@ -85,6 +85,8 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
         "unscaled-target",
         "padded-readout",
         "saturated-gates",
+        "exploding-gradient",
+        "recurrent-init",
         "untrained-weights",
         "cell-growth",
     ),

@@ -12,9 +12,9 @@ from lstmdoctor.rules.draws import (
     GONE,
     LARGE,
     as_drawn,
-    biases_untouched,
     decay_shows,
     drawn_large,
+    never_trained,
     recurrence_untrained,
 )
 from lstmdoctor.rules.registry import Limits, Rule, Threshold
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def _untouched(weights: Weights, limits: Limits) -> list[str]:
-    if biases_untouched(weights):
+    if never_trained(weights) and weights.recurrent.growth >= GONE:
         return ["weight_ih", "weight_hh"]
     recurrent = recurrence_untrained(weights) and weights.recurrent.growth >= GONE
     if not recurrent and weights.slice_scores.max() > limits["correlation"]:

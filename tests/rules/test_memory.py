@@ -81,3 +81,11 @@ def test_a_huge_cell_is_a_doubt_where_an_untrained_layer_does_better(diagnose):
     model.lstm.bias_ih_l0.data.view(4, 24)[:3, :8] = 9
     report = diagnose(fit(model, x, x[:, -1, :1] + 0.15 * x[:, -2, 1:2], steps=60), (x, y))
     assert (report.verdict, "cell-growth could not be ruled out" in report.headline) == ("inconclusive", True)
+
+
+def test_later_steps_that_are_harder_do_not_make_a_rising_cell_a_fault(diagnose):
+    x = torch.randn(400, 16, 3)
+    y = (x + 3 * torch.randn_like(x) * (torch.arange(16) > 7)[:, None]).argmax(2)
+    model = Net(read=lambda out: out)
+    model.lstm.bias_ih_l0.data.view(4, 24)[:3, :10] = 9
+    assert diagnose(fit(model, x, y, steps=60), (x, y)).verdict == "healthy"

@@ -183,3 +183,18 @@ def test_a_bias_missed_in_another_module_is_a_note():
 def test_a_forget_bias_in_its_place_rules_out_an_order_that_scores_better():
     model, (x, _) = fit(filled(FORGET), *classes()), classes()
     assert "gate-order" not in faults(examine(model, (x, stored_as(model, "figo")(x).argmax(1))))
+
+
+def test_a_small_layer_that_adamw_has_only_shrunk_is_untrained():
+    model = Net(hidden=16, num_layers=2)
+    start = {name: value.clone() for name, value in model.lstm.state_dict().items() if name.endswith("l1")}
+    fit(model, *classes(), steps=60)
+    model.lstm.load_state_dict({name: 0.9 * value for name, value in start.items()}, strict=False)
+    assert [(f.rule, f.where) for f in examine(model).findings] == [("untrained-weights", "lstm.l1")]
+
+
+def test_weights_that_were_clipped_to_one_bound_are_not_untrained():
+    model = fit(Net(hidden=16, num_layers=2), *classes(), steps=60)
+    for weight in model.lstm.parameters():
+        weight.data.clamp_(-0.3, 0.3)
+    assert faults(examine(model)) == []
