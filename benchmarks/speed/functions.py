@@ -49,12 +49,15 @@ TUNED = [
     Shape(350, 150, 64, 1, 72, "ragged bidirectional"),
     Shape(2, 8000, 12, 1, 64),
     Shape(16, 100, 32, 2, 1024),
-]
-# Timed only after the schedules' constants were set.
-UNTUNED = [
     Shape(24, 120, 64, 1, 640, "GRU"),
     Shape(400, 90, 16, 2, 72),
     Shape(20, 1500, 5, 1, 56, "ragged"),
+]
+# Timed only after the schedules' constants were set.
+UNTUNED = [
+    Shape(96, 500, 12, 3, 44),
+    Shape(640, 70, 40, 1, 120, "GRU"),
+    Shape(8, 2500, 20, 1, 80, "bidirectional"),
 ]
 
 

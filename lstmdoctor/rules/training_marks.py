@@ -64,7 +64,7 @@ def _untouched(weights: Weights, limits: Limits) -> list[str]:
         "correlation": Threshold(4.5, "Slices that correlate with a z score above this have been trained."),
         "decayed": Threshold(0.02, "Real working models have 0.9 to 12 times their initial size."),
         "shrunk": Threshold(0.7, "The size of weight_hh in every layer; real working models have 0.86."),
-        "worn": Threshold(0.4, "The same, from which it is a warning if it hurts, and else a doubt."),
+        "halved": Threshold(0.4, "The same, from which it is a warning if it hurts, and else a doubt."),
         "weak": Threshold(0.65, "The spectral norm: 1.15 by default, 0.95 in a working model under decay."),
         "barely": Threshold(1.15, "The largest entry, over 1/√H; a hundred Adam steps at 0.001 go further."),
     },
@@ -126,9 +126,9 @@ def _shrunken(exam: Exam, every: list[Weights], limits: Limits) -> Finding | Non
     norm = max(float(each.singular_values.max()) for each in every)
     proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2)
     severity: Severity = "note"
-    if norm < limits["weak"] or (growth < limits["worn"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
+    if norm < limits["weak"] or (growth < limits["halved"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
         severity = "error" if harm.is_hurt(exam) else "warning"
-    suspect = severity != "note" or norm < 1.15 or (growth < limits["worn"] and gain < harm.GOOD_GAIN)
+    suspect = severity != "note" or norm < 1.15 or (growth < limits["halved"] and gain < harm.GOOD_GAIN)
     if not proof and (gain > harm.EXCELLENT_GAIN or not suspect):
         return None
     message, fix = _decayed("weight_hh", weights.recurrent)
