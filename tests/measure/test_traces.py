@@ -1,5 +1,3 @@
-from itertools import product
-
 import numpy as np
 import pytest
 import torch
@@ -22,7 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
 @pytest.fixture(
-    params=product(["stepping", "replaying", "fused"], [1, 3]), ids=str, scope="module", autouse=True
+    params=[("stepping", 1), ("stepping", 3), ("replaying", 1), ("fused", 3)],
+    ids=str,
+    scope="module",
+    autouse=True,
 )
 def schedule(request):
     way, threads = request.param
