@@ -17,7 +17,8 @@ lint: .venv/installed
 pytest: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-# Compiling every module of torch would double the time; the few that are used compile on import.
+# Compiling every module of torch would double the time. The few that are used compile on import, once.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"

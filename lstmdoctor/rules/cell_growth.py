@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         "steps": Threshold(
             40, "In fewer, working cells are often still rising, and later steps may be harder."
         ),
-        "huge": Threshold(20.0, "The same, from which less proof of harm is asked."),
+        "huge": Threshold(20.0, "The size of c from which less proof of harm is asked."),
         "worsening": Threshold(1.25, "The loss on whole sequences over that on their last steps."),
     },
 )
