@@ -1,18 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 
-.PHONY: demo test
+.PHONY: demo lint test
 
 demo: .venv/installed
 	$(BIN)/lstmdoctor gates samples/unscaled-input.pt samples/vowels-raw.npz --out report --fail-on never
 
-test: .venv/installed
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --quiet --editable ".[dev]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from lstmdoctor.cli.app import run
 
+gc.set_threshold(50_000)  # every full collection walks all of torch
 torch.set_num_threads(1)  # the models are tiny, and the suite runs one process per core
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")

@@ -1,5 +1,7 @@
 """Small models, really trained, and the tasks that they learn."""
 
+from copy import deepcopy
+
 import torch
 from torch import nn
 
@@ -35,8 +37,26 @@ def windows(series, steps=12):
     return cut[:, :-1, None].contiguous(), cut[:, -1:].contiguous()
 
 
+FITTED = {}
+
+
 def fit(model, x, y, steps=150, rate=0.02, **adam):
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate, **adam)
+    """Most tests run once for each way in. The same training, from the same start, is done only once."""
+    with torch.no_grad(), torch.random.fork_rng():
+        start = [*model.state_dict().values(), x, y, torch.get_rng_state(), model(x[:48])]
+    trainable = [p.requires_grad for p in model.parameters()]
+    key = (*(hash(part.detach().numpy().tobytes()) for part in start), str([steps, rate, adam, trainable]))
+    if key not in FITTED:
+        _train(model, x, y, steps, rate, **adam)
+        FITTED[key] = deepcopy(model.state_dict()), torch.get_rng_state()
+    weights, random_state = FITTED[key]
+    model.load_state_dict(weights)
+    torch.set_rng_state(random_state)
+    return model
+
+
+def _train(model, x, y, steps, rate, **adam):
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate, fused=True, **adam)
     for _ in range(steps):
         rows = torch.randint(len(x), (48,))
         optimizer.zero_grad()
@@ -46,7 +66,6 @@ def fit(model, x, y, steps=150, rate=0.02, **adam):
         else:
             nn.functional.cross_entropy(output.flatten(0, -2), y[rows].flatten()).backward()
         optimizer.step()
-    return model
 
 
 def saved(model, folder):
