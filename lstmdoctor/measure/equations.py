@@ -1,14 +1,13 @@
 """Each cell's equations, forward and backward, written once for every schedule.
 
 A step's inputs lie side by side as [x, 1, h], so that one matmul gives every pre-activation with its bias.
-The candidate g is held as σ(−2z), which is (1 − g) / 2, so that one sigmoid serves all slices; on a CPU it is
-several times faster than tanh.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +32,14 @@ Calls = Iterator[Callable[[], object]]
 States = Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]  # for each step: h and c before it, and after it
 
 
+def _tanh(values: Tensor, out: Tensor) -> Tensor:
+    """NumPy's is ten times faster than PyTorch's on some CPUs."""
+    if not values.is_cpu:
+        return torch.tanh(values, out=out)
+    np.tanh(values.numpy(), out.numpy())
+    return out
+
+
 class Equations:
     """A plain RNN, and what the gated cells share."""
 
@@ -42,15 +49,9 @@ class Equations:
     def __init__(self, layer: Layer) -> None:
         self.layer, self.size, self.count = layer, layer.hidden_size, len(layer.cell.slices)
         like = layer.weight_ih
-        self.minus_two, self.one = like.new_tensor(-2), like.new_tensor(1)  # Python scalars cost more a call
         biases = [bias for bias in (layer.bias_ih, layer.bias_hh) if bias is not None]
-        weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1)
-        layer.sliced(weight)[layer.cell.slices.index("candidate")] *= -2
-        self.weight = weight.T
-
-    @cached_property
-    def multiply(self) -> Callable[..., Tensor]:
-        return multiplier(self.weight)
+        self.weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1).T
+        self.multiply = multiplier(self.weight)
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
@@ -70,28 +71,18 @@ class Equations:
         state, weights = (h, c) if self.count == 4 else h, list(layer.tensors.values())
         out.copy_(self.native(x, state, weights, layer.bias_ih is not None, 1, 0.0, False, False, False)[0])
 
-    def candidate(self, held: Tensor, out: Tensor) -> Tensor:
-        return torch.add(self.one, held, alpha=-2, out=out)
-
     def filling(self, inputs: Tensor, slices: Tensor, states: States | None = None) -> Calls:
         """The calls that fill (T, N, ...) `slices` from [x, 1, h], and with `states` each step's h and c."""
-        parts = zip(*slices.chunk(self.count, 2), strict=True)
         for given, whole in zip(inputs, slices, strict=True):
-            yield partial(self.activate, self.multiply, given, whole)
+            yield partial(self._activate, given, whole)
             if states:
-                yield partial(self.advance, next(parts), *next(states))
+                yield partial(next(states)[2].copy_, whole)
 
-    def activate(self, multiply: Callable[..., Tensor], inputs: Tensor, slices: Tensor) -> None:
-        if self.layer.variant == "relu":
-            torch.clamp_max(multiply(inputs, out=slices), 0, out=slices).mul_(0.25).add_(0.5)
-        else:
-            torch.sigmoid(multiply(inputs, out=slices), out=slices)
-
-    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        self.candidate(slices[0], next_h)
+    def _activate(self, inputs: Tensor, slices: Tensor) -> None:
+        raw = self.multiply(inputs, slices)
+        torch.clamp_min(raw, 0, out=slices) if self.layer.variant == "relu" else _tanh(raw, slices)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
-        """Here `steps` holds the candidate itself."""
         h = steps.hidden
         slope = (h > 0).to(h.dtype) if self.layer.variant == "relu" else 1 - h * h
         to_h = multiplier(self.layer.weight_hh)
@@ -104,9 +95,15 @@ class Equations:
 
 
 class LSTMEquations(Equations):
+    """Until its block is full, the candidate g is held as σ(−2z) = (1 − g) / 2: one sigmoid serves all."""
+
     stepping_from = 1_500_000  # the only fused kernel on a CPU
     # Gate values a step. oneDNN's kernel lays out the weights for every block, which must have a few steps.
-    fused_up_to = 2**17
+    fused_up_to = 100_000
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        self.weight[:, 2 * self.size : 3 * self.size].mul_(-2)
 
     def steps_through(self, rows: int) -> bool:
         small = self.weight.numel() < PACKED_FROM and rows * 4 * self.size <= self.fused_up_to
@@ -116,19 +113,25 @@ class LSTMEquations(Equations):
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         return torch.lstm
 
-    @staticmethod
-    def written(i: Tensor, held: Tensor, out: Tensor) -> Tensor:
-        """i·g: what a step adds to the cell."""
-        return torch.addcmul(i, i, held, value=-2, out=out)
+    def filling(self, inputs: Tensor, slices: Tensor, states: States | None = None) -> Calls:
+        gates, shown = slices.chunk(4, 2), slices.new_empty(slices.shape[1], self.size)
+        parts = zip(*gates, strict=True)
+        for given, whole in zip(inputs, slices, strict=True):
+            yield partial(self._activate, given, whole)
+            if states:
+                yield partial(self._advance, *next(parts), shown, *next(states)[1:])
+        yield partial(torch.add, slices.new_ones(()), gates[2], alpha=-2, out=gates[2])
 
-    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        i, f, g, o = slices
-        self.written(i, g, next_c).addcmul_(f, c)
-        held = torch.mul(next_c, self.minus_two).sigmoid_()  # tanh(c), held as the candidate is
+    def _activate(self, inputs: Tensor, slices: Tensor) -> None:
+        torch.sigmoid(self.multiply(inputs, slices), out=slices)
+
+    def _advance(self, *buffers: Tensor) -> None:
+        i, f, held, o, shown, c, next_h, next_c = buffers
+        _tanh(torch.addcmul(i, i, held, value=-2, out=next_c).addcmul_(f, c), shown)
         if self.layer.weight_hr is None:
-            self.written(o, held, next_h)
+            torch.mul(o, shown, out=next_h)
         else:
-            torch.mm(self.written(o, held, held), self.layer.weight_hr.T, out=next_h)
+            torch.mm(shown.mul_(o), self.layer.weight_hr.T, out=next_h)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         assert steps.cell is not None
@@ -150,49 +153,50 @@ class LSTMEquations(Equations):
 
 
 class GRUEquations(Equations):
+    """The input's share of the candidate is found apart, so the matmul gives the share that is reset."""
+
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
-        self.split, self.inputs = 2 * self.size, layer.input_size
-        self.reset_before = layer.variant == "reset-before"
-        gates, new = (part.contiguous() for part in self.weight.split(self.split, 1))
-        self.w_given, self.w_new = new[: self.inputs + 1].clone(), new[self.inputs :]
-        if layer.bias_hh is not None and not self.reset_before:  # the reset gate scales this bias too
-            self.w_new[0] = -2 * layer.bias_hh[self.split :]
-            self.w_given[-1] -= self.w_new[0]
-        self.to_gates, self.to_new = multiplier(gates), multiplier(self.w_new)
+        self.split, self.reset_before = 2 * self.size, layer.variant == "reset-before"
+        given = self.weight[: layer.input_size + 1, self.split :]
+        own, self.reset_bias = given.clone(), given[-1]
+        given.zero_()
+        if layer.bias_hh is not None and not self.reset_before:
+            own[-1] -= self.reset_bias.copy_(layer.bias_hh[self.split :])
+        self.from_input = multiplier(own)
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:
         return None if self.reset_before else torch.gru
 
     def filling(self, inputs: Tensor, slices: Tensor, states: States | None = None) -> Calls:
-        # Sigmoid is much slower on a view with gaps, so the parts are made whole and then joined.
-        gates, new = (slices.new_empty(*slices.shape[:2], size) for size in (self.split, self.size))
-        yield partial(
-            torch.mm, inputs.flatten(0, 1)[:, : self.inputs + 1], self.w_given, out=new.flatten(0, 1)
-        )
-        parts = zip(inputs, inputs[..., self.inputs :], gates, *gates.chunk(2, 2), new, strict=True)
-        for given, carried, both, reset, update, candidate in parts:
-            yield partial(self.activate, self.to_gates, given, both)
-            yield partial(self._finish_candidate, carried, reset, candidate)
+        # Activations are much slower on a view with gaps, so the candidates are joined to the gates last.
+        reset, update, candidate = slices.chunk(3, 2)
+        raw, new = torch.empty_like(slices[0]), candidate.new_empty(candidate.shape)
+        given, share = inputs.flatten(0, 1)[:, : self.layer.input_size + 1], new.flatten(0, 1)
+        yield lambda: share.copy_(self.from_input(given, share))
+        updates = iter(update)
+        for parts in zip(inputs, slices, reset, new, strict=True):
+            yield partial(self._activate_gates, raw, *parts)
             if states:
-                yield partial(self.advance, (reset, update, candidate), *next(states))
-        yield partial(torch.cat, [gates, new], 2, out=slices)
+                h, _, next_h, _ = next(states)
+                yield partial(torch.lerp, parts[-1], h, next(updates), out=next_h)
+        yield partial(candidate.copy_, new)
 
-    def _finish_candidate(self, carried: Tensor, reset: Tensor, candidate: Tensor) -> None:
-        """`carried` is [1, h], and `candidate` holds the input's share."""
+    def _activate_gates(
+        self, raw: Tensor, inputs: Tensor, slices: Tensor, reset: Tensor, new: Tensor
+    ) -> None:
+        torch.sigmoid(raw := self.multiply(inputs, raw), out=slices)
         if self.reset_before:
-            candidate.addmm_(reset * carried[:, 1:], self.w_new[1:]).sigmoid_()
+            new.addmm_(reset * inputs[:, -self.size :], self.weight[-self.size :, self.split :])
         else:
-            candidate.addcmul_(reset, self.to_new(carried)).sigmoid_()
-
-    def advance(self, slices: Sequence[Tensor], h: Tensor, c: Tensor, next_h: Tensor, next_c: Tensor) -> None:
-        self.candidate(slices[2], next_h).lerp_(h, slices[1])
+            new.addcmul_(reset, raw.narrow(1, self.split, self.size))
+        _tanh(new, new)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         r, z, n = steps.slices.chunk(3, -1)
         w_gates, w_new = self.layer.weight_hh.split(self.split)
-        was_reset = h_before if self.reset_before else h_before @ w_new.T + self.w_new[0] / -2
+        was_reset = h_before if self.reset_before else h_before @ w_new.T + self.reset_bias
         to_new, to_update, to_reset = (
             (1 - z) * (1 - n * n),
             (h_before - n) * z * (1 - z),

@@ -1,16 +1,18 @@
 """Shortcuts through oneDNN, the library behind PyTorch's fused CPU kernels. None of them is needed."""
 
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from lstmdoctor.load.layers import Layer
 
-# Weights. From here on it pays to lay them out once, through the operator that torch.compile uses:
-# `mm` does so anew at every step, which takes a fifth longer on many rows, and three times as long on few.
-PACKED_FROM = 300_000
+# `mm` lays the weights out anew at every step, which takes up to three times as long on few rows, and on
+# AMD's CPUs it runs at half of oneDNN's rate. But each call to oneDNN costs 10 µs.
+PACKED_FROM = 300_000  # weights
+PACKED_WORK = 2_000_000  # multiply-adds
 _PAGE = 1024  # floats
 
 
@@ -20,15 +22,15 @@ def _serves(weight: Tensor) -> bool:
 
 
 def multiplier(weight: Tensor) -> Callable[..., Tensor]:
-    """Gives `inputs @ weight`, for which it may use a buffer `out`."""
-    if weight.numel() < PACKED_FROM or not _serves(weight):
-        return partial(torch.mm, mat2=weight)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 128)
+    """Gives `inputs @ weight`, for which it may use a buffer `out`. The weights are read on first use."""
+    fewest = 3 if weight.numel() >= PACKED_FROM else PACKED_WORK / weight.numel()
+    fewest = fewest if _serves(weight) else math.inf
+    packed = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 128))
 
     def multiply(inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        if len(inputs) <= 2:
+        if inputs.shape[0] < fewest:
             return torch.mm(inputs, weight, out=out)
-        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), packed(), None, "none", [], "")
 
     return multiply
 

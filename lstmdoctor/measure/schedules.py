@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lstmdoctor.measure.equations import Calls, Equations, LSTMEquations, Steps
+from lstmdoctor.measure.equations import Calls, Equations, Steps
 from lstmdoctor.measure.onednn import FusedLSTM
 from lstmdoctor.measure.workers import side_by_side
 
@@ -81,7 +81,7 @@ class Block:
         yield from self.equations.filling(inputs.flatten(0, 1)[None], slices.flatten(0, 1)[None])
         if self.steps.cell is not None:
             i, f, g, _ = slices.chunk(4, -1)
-            yield partial(LSTMEquations.written, i, g, self.steps.cell)
+            yield partial(torch.mul, i, g, out=self.steps.cell)
             yield from _scan(f, self.steps.cell, c)
 
 
@@ -89,16 +89,8 @@ def _filler(equations: Equations, steps: int, rows: int, stepping: bool) -> Fill
     block = cache(partial(Block, equations, steps, rows, stepping))
     if stepping or steps == 1 or not FusedLSTM.takes(equations.layer):
         return block()
-    kernel, half = FusedLSTM(equations.layer, steps, rows), equations.one / 2
-
-    def fill(x: Tensor, h: Tensor, c: Tensor) -> Steps:
-        if (found := kernel(x, h, c)) is None:
-            return block()(x, h, c)
-        candidate = found[0].narrow(2, 2 * equations.size, equations.size)
-        torch.add(half, candidate, alpha=-0.5, out=candidate)  # as the equations hold it
-        return Steps(*found)
-
-    return fill
+    kernel = FusedLSTM(equations.layer, steps, rows)
+    return lambda *given: Steps(*(kernel(*given) or block()(*given)))
 
 
 class Course(NamedTuple):
@@ -126,6 +118,7 @@ def run_layer(
     shares = _shares(equations, lengths, threads)
 
     @torch.inference_mode()  # which also makes each operation cheaper to call
+    @np.errstate(all="ignore")
     def run(rows: slice) -> None:
         h_now, c_now, every_row = h[rows], c[rows], torch.arange(len(h), device=h.device)
         for steps, count, fill, ended in _blocks(equations, lengths[rows], len(shares)):
@@ -178,10 +171,10 @@ def _blocks(
     live, total = len(lengths), lengths[0]
     values = BLOCK_VALUES if equations.weight.is_cpu else GPU_BLOCK_VALUES
     span = math.ceil(total / math.ceil(total * live * equations.weight.shape[1] / values))
-    rows = 2 * live
+    rows = live
     for start in range(0, total, span):
         stop, ending = min(start + span, total), live
-        if stop - start < span or 8 * live <= 7 * rows:
+        if start == 0 or stop - start < span or 8 * live <= 7 * rows:
             rows, fill = live, _filler(equations, stop - start, live, equations.steps_through(live * threads))
         while live and lengths[live - 1] <= stop:
             live -= 1

@@ -12,8 +12,9 @@ from lstmdoctor.load.layers import Layer
 from lstmdoctor.measure.equations import Steps
 from lstmdoctor.measure.replay import Sweep
 
-CLOSED, OPEN = 0.1, 0.9
+_EDGE = 0.8  # a gate is closed below 0.1 and open above 0.9; this is the same from −1 to 1
 STUCK = 0.95  # of the steps
+_MOST_WAITING = 16  # blocks whose sums are added together, since small operations cost as much as large ones
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,20 @@ class Stats:
 
 
 class Tally:
-    """Running sums for one layer."""
+    """Running sums for one layer. Gates are stretched to the candidate's range, so that all count alike."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.count = layer, len(layer.cell.slices)
-        device = layer.weight_ih.device
-        self.precise = {"dtype": torch.float32 if device.type == "mps" else torch.float64, "device": device}
+        like = layer.weight_ih
+        gated = like.new_tensor([name != "candidate" for name in layer.cell.slices])[:, None]
+        self.shift = -gated.expand(-1, layer.hidden_size).flatten()
+        self.stretch = 1 - self.shift
+        precise = torch.float32 if like.is_mps else torch.float64
         # By unit: sums, squares, low, high. By step: each slice's sums and squares, h², any c², the count.
-        self.by_unit = torch.zeros(4, len(layer.weight_ih), **self.precise)  # type: ignore[call-overload]
-        self.by_step = torch.zeros(2 * self.count + 2 + (self.count == 4), 0, **self.precise)  # type: ignore[call-overload]
-        self.scratch: dict[int, Tensor] = {}  # by thread
-        self.adding = threading.Lock()
+        self.by_unit = like.new_zeros(4, len(like), dtype=precise)
+        self.by_step = like.new_zeros(2 * self.count + 2 + (self.count == 4), 0, dtype=precise)
+        self.adding = threading.RLock()
+        self.waiting: list[tuple[Tensor, ...]] = []
 
     def observe(self, sweep: Sweep, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         # Where all real rows of a step are equally far into their sequences, they can be summed at once.
@@ -78,44 +82,52 @@ class Tally:
         """Overwrites the block's slices."""
         real, values = sweep.real[steps, rows], block.slices
         states = [block.hidden] if block.cell is None else [block.hidden, block.cell]
-        sizes = torch.stack([*(torch.linalg.vector_norm(state, dim=2) for state in states), real]).square_()
+        sizes = torch.stack(
+            [*(torch.linalg.vector_norm(state, dim=2) for state in states), real], 2
+        ).square_()
+        flat = torch.addcmul(self.shift, values, self.stretch, out=values).flatten(0, 1)
         if not bool(real.all()):
-            values.flatten(0, 1).index_fill_(0, (~real).flatten().nonzero()[:, 0], 0.5)  # counts for nothing
-            sizes.masked_fill_(~real, 0)
-        if len(self.scratch.get(thread := threading.get_ident(), ())) < values.numel():
-            self.scratch[thread] = values.new_empty(values.numel())
-        scratch = self.scratch[thread][: values.numel()].view_as(values)
-
+            padding = (~real).flatten().nonzero()[:, 0]
+            flat.index_fill_(0, padding, 0)
+            sizes.flatten(0, 1).index_fill_(0, padding, 0)
         # Comparing into a float buffer and summing that is several times faster than summing booleans.
-        low, high = (
-            torch.lt(values, CLOSED, out=scratch).sum((0, 1)),
-            torch.gt(values, OPEN, out=scratch).sum((0, 1)),
-        )
-        centred = values.sub_(0.5)  # so that squares keep the spread of a flat gate
+        scratch = torch.empty_like(flat)
+        low = torch.lt(flat, -_EDGE, out=scratch).sum(0, keepdim=True)
+        high = torch.gt(flat, _EDGE, out=scratch).sum(0, keepdim=True)
         if shared_step is None:
-            step, sizes = sweep.step[steps, rows].clamp_min(0).flatten(), sizes.flatten(1)
-            moments = [centred.flatten(0, 1), torch.mul(centred, centred, out=scratch).flatten(0, 1)]
-        else:
-            step, sizes = shared_step[steps], sizes.sum(2)
-            moments = [centred.sum(1), centred.mul_(centred).sum(1)]
-        by_unit = torch.stack([*(moment.sum(0) for moment in moments), low, high])
-        by_step = torch.cat([*(moment.unflatten(1, (self.count, -1)).sum(2).T for moment in moments), sizes])
+            step = sweep.step[steps, rows].clamp_min(0).flatten()
+            self._add(step, sizes.flatten(0, 1), flat, torch.mul(flat, flat, out=scratch), low, high)
+            return
+        sums = shared_step[steps], sizes.sum(1), values.sum(1), values.mul_(values).sum(1), low, high
+        with self.adding:
+            self.waiting.append(sums)
+            if len(self.waiting) >= _MOST_WAITING:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self.waiting:
+            self._add(*map(torch.cat, zip(*self.waiting, strict=True)))
+            self.waiting.clear()
+
+    def _add(self, step: Tensor, sizes: Tensor, *by_column: Tensor) -> None:
+        by_unit = torch.stack([each.sum(0) for each in by_column])
+        by_slice = (each.unflatten(1, (self.count, -1)).sum(2) for each in by_column[:2])
+        by_step = torch.cat([*by_slice, sizes], 1).T
         with self.adding:
             self.by_unit += by_unit
             self.by_step.scatter_add_(1, step.expand_as(by_step), by_step.to(self.by_step.dtype))
 
     def stats(self) -> Stats:
+        self._catch_up()
         sums = self.by_step[:, : int(self.by_step[-1].count_nonzero())]  # no row may fill the padded width
         layer, count, reached = self.layer, self.count, sums[-1]
-        total, candidate = int(reached.sum()), layer.cell.slices.index("candidate")
+        total, gated = int(reached.sum()), -self.shift[:: layer.hidden_size, None]
         by_unit = (self.by_unit / total).unflatten(1, (count, -1))
         by_step = sums / (reached * layer.hidden_size)
-        shares = by_unit[2:].float()
-        shares[:, candidate] = shares[:, candidate].flip(0)
         columns = (
-            *_moments(by_unit[0], by_unit[1], candidate),
-            *shares,
-            *_moments(by_step[:count], by_step[count : 2 * count], candidate),
+            *_moments(by_unit[0], by_unit[1], gated),
+            *by_unit[2:].float(),
+            *_moments(by_step[:count], by_step[count : 2 * count], gated),
         )
         gates = {name: GateStats(*values) for name, *values in zip(layer.cell.slices, *columns, strict=True)}
         hidden = (by_step[2 * count] * (layer.hidden_size / layer.output_size)).sqrt().float()
@@ -135,9 +147,7 @@ class Tallies(dict[str, Tally]):
         return {name: tally.stats() for name, tally in self.items()}
 
 
-def _moments(mean: Tensor, square: Tensor, candidate: int) -> Tensor:
-    """Mean and std in each slice's own range, from the moments about 0.5 of the values as they are held."""
-    moments = torch.stack([mean + 0.5, square.addcmul(mean, mean, value=-1).clamp_min_(0).sqrt_()])
-    moments[0, candidate] = -mean[candidate]
-    moments[:, candidate] *= 2
-    return moments.float()
+def _moments(mean: Tensor, square: Tensor, gated: Tensor) -> Tensor:
+    """Mean and std in each slice's own range, from the moments of the stretched values."""
+    std = square.addcmul(mean, mean, value=-1).clamp_min_(0).sqrt_()
+    return (torch.stack([mean + gated, std]) / (1 + gated)).float()

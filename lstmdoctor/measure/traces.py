@@ -105,11 +105,8 @@ def _record(sweep: Sweep, piece: dict[str, Tensor], x: Tensor, h: Tensor, c: Ten
     # One row more, which takes the steps that packing leaves out
     kept = [zeros(x, rows * total + 1, width) for width in widths]
     places = _places(sweep).masked_fill(~sweep.real & sweep.packed, rows * total)
-    candidate = layer.cell.slices.index("candidate")
 
     def keep(steps: slice, live: slice, block: Steps) -> None:
-        held = block.slices.unflatten(2, (-1, layer.hidden_size))[:, :, candidate]
-        sweep.equations.candidate(held, held)
         for whole, part in zip(kept, block, strict=True):
             if part is not None and (sweep.packed or layer.reverse):
                 whole.index_copy_(0, places[steps, live].flatten(), part.flatten(0, 1))
