@@ -108,6 +108,16 @@ class TimeMajor(NoBatchFirst):
         return self.fc(self.lstm(x)[0][-1])
 
 
+class TimeMajorViewOnState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.fc = nn.LSTM(3, 6, bidirectional=True), nn.Linear(12, 3)
+
+    def forward(self, x, lengths):
+        final = self.lstm(pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0]
+        return self.fc(final.reshape(x.size(1), -1))
+
+
 class TimeMajorTagger(NoBatchFirst):
     """Right or wrong, depending on what it is trained on."""
 

@@ -124,6 +124,12 @@ CASES = [
     Case(m.Permutes),
     Case(m.TimeMajor, call=time_major),
     Case(m.TimeMajorTagger, "tags", call=time_major),
+    Case(
+        m.TimeMajorViewOnState,
+        "right",
+        "batch-mixing",
+        call=lambda model, b: model(b["x"].transpose(0, 1), b["lengths"]),
+    ),
     Case(m.NeverUnsorted, "right", "batch-mixing", "never put back in order", with_lengths),
     Case(m.Unsorts, "right", call=with_lengths),
     Case(m.DemandsSorted, "sorted", call=sorting),

@@ -47,6 +47,7 @@ class Blueprint:
     head: list[Part] = field(default_factory=list)
     attention: list[Part] = field(default_factory=list)  # linear layers that score each step for pooling
     unused: list[str] = field(default_factory=list)  # weights that have no place in the rebuilt model
+    second_head: bool = False  # whether one of them reads the states too
     obstacle: str | None = None  # why the recurrent layers' input cannot be known
 
     @property
@@ -91,12 +92,14 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
         scoring = [part for part in before + after if _POOLING.search(part.name)]
         plan.head = _head([p for p in after if p not in scoring], plan.width)
         plan.head = plan.head or _head([p for p in after + movable if p not in scoring], plan.width)
+        rest = _head([p for p in after if p not in scoring + plan.head], plan.width)
+        if not scoring and _scores_steps(plan.head, rest):
+            scoring, plan.head = plan.head, rest
         scorer = _head(scoring, plan.width)
-        if (
-            scorer
-            and scorer[0].shape[-1] == plan.width
-            and scorer[-1].shape[0] == 1
-            and len(scorer) == len(scoring)
+        if scorer and (scorer[0].shape[-1], scorer[-1].shape[0], len(scorer)) == (
+            plan.width,
+            1,
+            len(scoring),
         ):
             plan.attention = scorer
 
@@ -104,12 +107,14 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
     plan.unused = [part.name for part in left] + [
         stack[0].module for stack in stacks if stack not in plan.stacks
     ]
+    plan.second_head = any(part.kind == "linear" and part.shape[1] == plan.width for part in left)
     in_front = [
         part.name
         for part in left
         if (part in before and plan.width not in part.shape[1:])
         or (size in (part.shape[0], part.shape[-1]) and (part in before or size not in (1, plan.width)))
-        if not (part.kind == "unknown" and _INITIAL_STATE.fullmatch(part.name))
+        if not _is_initial_state(part, plan.stacks)
+        if part in before or part.shape[0] == size or "bias" not in part.tensors
     ]
     if not chain:
         plan.obstacle = plan.obstacle or "its recurrent modules do not form one chain"
@@ -118,6 +123,20 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
     if in_front:
         plan.obstacle = plan.obstacle or f"{', '.join(in_front[:3])} may change the recurrent layer's input"
     return plan
+
+
+def _scores_steps(first: list[Part], second: list[Part]) -> bool:
+    """Of two heads, one that gives a single number is attention, unless they are alike, as for a std."""
+    if not first or not second or first[-1].shape[0] != 1:
+        return False
+    return "bias" not in first[-1].tensors or len(first) > len(second) or second[-1].shape[0] > 1
+
+
+def _is_initial_state(part: Part, stacks: list[list[Layer]]) -> bool:
+    """By its name, or by a shape that fits a module's state and could not be added to the input."""
+    shapes = [(len(stack), 1, stack[0].hidden_size) for stack in stacks]
+    fits = part.shape[-3:] in shapes and part.shape[-1] != stacks[0][0].input_size
+    return part.kind == "unknown" and (fits or bool(_INITIAL_STATE.fullmatch(part.name)))
 
 
 def _width(stack: list[Layer]) -> int:

@@ -50,6 +50,7 @@ class Guess:
     first: Activation = "none"  # between the recurrent layer and the head
     between: Activation = "relu"  # between the head's linear layers
     last: Activation = "none"
+    adds: range | None = None  # the features whose last values are added to the output
 
     @property
     def reads_padding(self) -> bool:
@@ -77,7 +78,14 @@ class Rebuilt(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         packs = not (self.guess.reads_padding or self.plan.flattens)
-        return self.read(self.states(x, lengths, packs), lengths, self.guess)
+        pooled = self.pool(self.states(x, lengths, packs), lengths, self.guess.readout)
+        return self.answer(pooled, self.guess) + self.added(x, lengths, self.guess)
+
+    def added(self, x: Tensor, lengths: Tensor, guess: Guess) -> Tensor | int:
+        if guess.adds is None:
+            return 0
+        x = x.reshape(*x.shape[:2], -1)[..., guess.adds].to(next(self.stacks.parameters()))
+        return x if guess.readout == "steps" else x[range(len(x)), -1 if self.left_padded else lengths - 1]
 
     def states(self, x: Tensor, lengths: Tensor, packs: bool) -> Tensor:
         """The top layer's output, (N, T, width). Left padding is always run through."""
@@ -94,9 +102,6 @@ class Rebuilt(nn.Module):
         for stack in self.stacks:
             flow = stack(flow)[0]
         return pad_packed_sequence(flow, batch_first=True, total_length=steps)[0] if packs else flow
-
-    def read(self, states: Tensor, lengths: Tensor, guess: Guess) -> Tensor:
-        return self.answer(self.pool(states, lengths, guess.readout), guess)
 
     def pool(self, states: Tensor, lengths: Tensor, readout: Readout) -> Tensor:
         rows, steps, width = states.shape
@@ -133,11 +138,10 @@ class Rebuilt(nn.Module):
         return x.unflatten(0, pooled.shape[:-1])
 
     def describe_head(self) -> list[str]:
-        return [
-            self.plan.head[s].name if isinstance(s, int) else s
-            for s in self._stages(self.guess)
-            if s != "none"
-        ]
+        stages = (self.plan.head[s].name if isinstance(s, int) else s for s in self._stages(self.guess))
+        return [stage for stage in stages if stage != "none"] + ["plus the last input"] * bool(
+            self.guess.adds
+        )
 
     def _stages(self, guess: Guess) -> Iterator[int | Activation]:
         """The head's parts, by their index, and the activations between them."""

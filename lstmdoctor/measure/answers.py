@@ -14,6 +14,7 @@ from lstmdoctor.load.records import Batch
 from lstmdoctor.options import Options
 
 _WORST_LOSS = 30.0
+_MOST_QUANTILES = 21
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,14 @@ class Problem:
     classes: int
     probabilities: bool = False  # the outputs are probabilities, not logits
     first_label: int = 0
+    picked: int | None = None  # the prediction, among a regression's quantiles or parameters
+    log_rate: bool = False  # of counts
 
     def describe(self) -> str:
         task = {"class": f"{self.classes} classes", "binary": "binary targets", "regression": "regression"}
         counted = ", labelled from 1" if self.first_label else ""
-        return task[self.kind] + counted + (" at every step" if self.per_step else "")
+        read = f", from output {self.picked}" * (self.picked is not None) + ", of log rates" * self.log_rate
+        return task[self.kind] + counted + " at every step" * self.per_step + read
 
     def answers(self, output: Tensor, batch: Batch, rows: np.ndarray, sharpen: float = 1.0) -> Answers:
         assert batch.y is not None
@@ -77,6 +81,8 @@ class Problem:
         target, output = y[at], output.reshape(len(y), steps, -1)
 
         if self.kind == "regression":
+            output = output if self.picked is None else output[..., [self.picked]]
+            output = output.exp() if self.log_rate else output
             predicted = margin = output[at].double().nan_to_num(1e30, 1e30, -1e30)
             target = target.double()
             loss = (predicted - target) ** 2
@@ -127,7 +133,14 @@ def problem_of(output: Tensor, batch: Batch, labels: np.ndarray, options: Option
     if classes > 1:
         first = int(ids.size > 0 and ids.min() >= 1 and ids.max() == classes)
         if not whole or not ids.size or options.task == "regression":
-            raise Unavailable(f"the model gives {classes} values for each target, which is not a class id")
+            if not own or classes > _MOST_QUANTILES or options.task == "class":
+                raise Unavailable(
+                    f"the model gives {classes} values for each target, which is not a class id"
+                )
+            trials = (Problem("regression", per_step, 0, picked=index) for index in range(classes))
+            return min(
+                trials, key=lambda each: each.answers(output, batch, np.arange(len(output))).loss.sum()
+            )
         if ids.max() - first >= classes:
             raise Unavailable(f"the targets go up to {ids.max():g}, but the model has {classes} classes")
         sums = output.reshape(-1, classes).sum(1)
@@ -146,4 +159,7 @@ def problem_of(output: Tensor, batch: Batch, labels: np.ndarray, options: Option
         near = -0.3 < low < 0.25 and 0.75 < high < 1.3
         stated = options.loss == "mse" or (own and options.loss == "bce")
         return Problem("binary", per_step, 2, stated or ((inside or near) and options.loss in (None, "nll")))
-    return Problem("regression", per_step, 0)
+    # Under a Poisson loss, the outputs lie well below the counts' mean, and their exponentials meet it.
+    mean, counts = float(values.mean()), own and whole and ids.size == values.size and not said_regression
+    log_rate = counts and float(output.mean()) < mean - 0.7 and 0.6 < float(output.exp().mean()) / mean < 1.7
+    return Problem("regression", per_step, 0, log_rate=log_rate)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lstmdoctor.errors import Unavailable
 from lstmdoctor.load.records import Batch, Data
-from lstmdoctor.measure.answers import Answers, problem_of
+from lstmdoctor.measure.answers import Answers, Problem, problem_of
 from lstmdoctor.measure.calling import Call
 from lstmdoctor.measure.experiments import outputs, spread_rows, with_new_content
-from lstmdoctor.measure.skill import saved
+from lstmdoctor.measure.skill import saved, skill_of
 from lstmdoctor.options import Options
 
 _ROWS = 127
@@ -28,11 +28,13 @@ def mixes_rows(call: Call, sample: Batch) -> bool:
 def fits_better(call: Call, rival: Call, data: Data) -> bool | None:
     """Whether `call` clearly fits the targets better; None if they cannot tell."""
     try:
-        mine, theirs = _answers(call, data), _answers(rival, data)
+        (mine, problem), (theirs, _) = _answers(call, data), _answers(rival, data)
     except Unavailable:
         return None
     gain = saved(mine, mine.loss, theirs.loss)
-    return gain.value > _CLEAR_GAIN and gain.z > _CLEAR_Z
+    # Little of a language model's loss can be saved at all, so there a fair part of that little will do.
+    least = np.clip(skill_of(mine, problem).gain / 4, _CLEAR_GAIN / 5, _CLEAR_GAIN)
+    return bool(gain.value > least and gain.z > _CLEAR_Z)
 
 
 def with_right_mask(call: Call, sample: Batch) -> Call:
@@ -80,7 +82,7 @@ def with_honest_teacher(call: Call, sample: Batch, data: Data) -> Call:
 
     def loss(candidate: Call) -> float:
         try:
-            return float(_answers(candidate, data).loss.mean())
+            return float(_answers(candidate, data)[0].loss.mean())
         except (Unavailable, IndexError):  # a token beyond the embedding
             return np.inf
 
@@ -89,10 +91,11 @@ def with_honest_teacher(call: Call, sample: Batch, data: Data) -> Call:
     )
 
 
-def _answers(call: Call, data: Data) -> Answers:
+def _answers(call: Call, data: Data) -> tuple[Answers, Problem]:
     if data.y is None:
         raise Unavailable("no targets")
     rows = spread_rows(data, _ROWS)
     batch = data.batch(rows)
     output = outputs(call, batch)
-    return problem_of(output, batch, data.y, Options(), own=True).answers(output, batch, rows)
+    problem = problem_of(output, batch, data.y, Options(), own=True)
+    return problem.answers(output, batch, rows), problem

@@ -35,7 +35,7 @@ from lstmdoctor.measure.memory import LossTrend
 from lstmdoctor.measure.replay import replaying
 from lstmdoctor.measure.rescaling import Rescaling, try_rescaling
 from lstmdoctor.measure.runner import Runner
-from lstmdoctor.measure.skill import Skill, skill_of
+from lstmdoctor.measure.skill import Skill, by_column, skill_of
 from lstmdoctor.measure.traces import Recorder
 from lstmdoctor.measure.truncation import Truncation
 from lstmdoctor.measure.weights import NonFinite, Weights, non_finite
@@ -204,6 +204,10 @@ class Exam:
         return skill_of(self.answers, self.problem)
 
     @fact
+    def columns(self) -> tuple[np.ndarray, np.ndarray]:
+        return by_column(self.answers, self.skill)
+
+    @fact
     def pooled_input_fit(self) -> linear_fits.Fit:
         return linear_fits.from_pooled_inputs(self)
 
@@ -214,6 +218,9 @@ class Exam:
     @fact
     def untrained_fit(self) -> linear_fits.Fit:
         return reservoir.untrained_fit(self)
+
+    def untrained_fit_of(self, column: int) -> linear_fits.Fit:
+        return reservoir.untrained_fit(self, column=column)
 
     @fact
     def untrained_fit_in_reach(self) -> linear_fits.Fit:

@@ -118,11 +118,24 @@ def choose(
 
     @cache
     def answers(guess: Guess) -> Answers:
-        return calibrated(problem, model.answer(pooled(guess.readout), guess), batch, rows)
+        output = model.answer(pooled(guess.readout), guess) + model.added(batch.x, batch.lengths, guess)
+        return calibrated(problem, output, batch, rows)
+
+    def predicting_change(plain: Guess, like: Tensor) -> Guess:
+        """Adding the last input lifts any dead head to a copy's score, so it must beat that too."""
+        size = model.size
+        spans = [range(size)] if like.shape[-1] == size else [range(i, i + 1) for i in range(min(size, 32))]
+        best = min((_changed(usual, "adds", span) for span in spans), key=lambda g: answers(g).loss.sum())
+        copy = problem.answers(0 * like + model.added(batch.x, batch.lengths, best), batch, rows)
+        return (
+            best
+            if all(clearly_better(answers(best), old, problem) for old in (answers(plain), copy))
+            else plain
+        )
 
     with torch.no_grad():
         try:
-            problem = exam.problem_for(model.answer(pooled(usual.readout), usual), batch)
+            problem = exam.problem_for(output := model.answer(pooled(usual.readout), usual), batch)
         except Unavailable:
             return Guessed(usual)
         if not len(answers(usual).row):
@@ -134,6 +147,13 @@ def choose(
         copying = next((g for g in heads if copied_feature(data, answers(g), problem) is not None), None)
         fittest = copying or _fittest(usual, choices, answers)
         guess = copying or _earned(fittest, usual, choices["readout"], answers, problem)
+        if (
+            problem.kind == "regression"
+            and batch.x.is_floating_point()
+            and not (copying or model.recorded_readout)
+        ):
+            guess = predicting_change(guess, output)
+            fittest = guess if guess.adds else fittest
         rival = None
         if data.padded and data.pad_side == "right" and usual.readout != "steps" and not options.readout:
             true_end = next(

@@ -58,7 +58,7 @@ def reach(runner: Runner, batch: Batch, calls: list[Call]) -> Iterator[Reach]:
         top, unused, one_step = getattr(module, "num_layers", 1) - 1, [], []
         steps, directions = first.shape[0], _directions(module)
         for layer in range(top, -1, -1):
-            spared = batch if layer == top and len(directions) == 2 and steps > 1 else None
+            spared = batch if layer == top and steps > 1 else None
             silent = [(layer, reverse) for reverse in directions if not moves(module, layer, reverse, spared)]
             one_step += [part for part in silent if spared and moves(module, *part)]
             unused += [part for part in silent if part not in one_step]

@@ -23,16 +23,18 @@ _TOKENS, _EMBEDDING = 1024, 32
 _STRETCHES = 20  # held out in turn, since overlapping windows are near copies of each other
 
 
-def untrained_fit(exam: Exam, last_steps: int = _STEPS) -> Fit:
+def untrained_fit(exam: Exam, last_steps: int = _STEPS, column: int = 0) -> Fit:
     """A linear fit on the states of random leaky units, which get standardised input."""
     data, answers = exam.data, exam.answers
     if exam.problem.per_step and (data.steps > last_steps or answers.step.max() >= data.steps):
         raise Unavailable("the targets are not aligned with the steps")
     rows, batch = next(exam.batches(exam.rows[:MOST]))
     batch = sampling.last_steps(batch, last_steps)
+    if batch.y is not None and batch.y.flatten().equal(batch.x.flatten().to(batch.y.dtype)):
+        raise Unavailable("an autoencoder's targets are in plain sight of a layer without its bottleneck")
     place = np.full(len(data), -1)
     place[rows] = np.arange(len(rows))
-    known = np.flatnonzero((place[answers.row] >= 0) & (answers.column == 0))
+    known = np.flatnonzero((place[answers.row] >= 0) & (answers.column == column))
     known = np.random.default_rng(SEED).permutation(known)[: 3 * MOST]
     model = answers.where(known[answers.row[known].argsort(kind="stable")])  # in the file's order
     if len(model.row) < FEWEST:

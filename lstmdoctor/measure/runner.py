@@ -119,6 +119,10 @@ class Runner:
             return frozenset({y.shape[-1] if y.ndim > 1 else 1})
         return frozenset({1, 2} if y.max() <= 1 else {int(y.max()) + 1})
 
+    @property
+    def _batch_first(self) -> bool:
+        return all(getattr(module, "batch_first", True) for module in self.model.modules())
+
     def _sample(self) -> Batch:
         """Rows to try on. Their number is no other size in sight, so that the batch axis can be told."""
         if self._as_given:
@@ -166,7 +170,7 @@ class Runner:
                 continue
             try:
                 call = self._try(convention, sample)
-                if not (bad_lengths and doubts.mixes_rows(call, sample)):
+                if not (bad_lengths and self._batch_first and doubts.mixes_rows(call, sample)):
                     return call
             except InputError:
                 raise
@@ -203,9 +207,7 @@ class Runner:
 
     def _with_right_layout(self, call: Call, sample: Batch) -> Call:
         """A time-major tagger and one that forgot batch_first are the same code. Only training differs."""
-        if call.convention.form.time_major or all(
-            getattr(m, "batch_first", True) for m in self.model.modules()
-        ):
+        if call.convention.form.time_major or self._batch_first:
             return call
         if not doubts.mixes_rows(call, sample):
             return call

@@ -50,7 +50,7 @@ class Skill:
     @property
     def gains(self) -> list[Estimate]:
         """By the fittest metric and by accuracy: a good ranking does not make wrong answers right."""
-        return [m.gain for m in self.measures if m is self.measures[0] or m.metric == "accuracy"]
+        return [m.gain for m in self.measures if m is self.measures[0] or m.metric in self.others]
 
 
 def skill_of(answers: Answers, problem: Problem) -> Skill:
@@ -82,8 +82,14 @@ def skill_of(answers: Answers, problem: Problem) -> Skill:
     else:
         recall = np.bincount(answers.target, right)[counts > 0] / present
         chance = 1 / len(present)
-        stderr = math.sqrt(chance * (1 - chance) * (1 / present).sum()) * chance
+        # Answers that ignore the labels hit a class as often as they name it; a tiny class cannot show that.
+        named = np.bincount(answers.predicted, minlength=len(counts))[: len(counts)][counts > 0] / len(right)
+        hit = (named * present + 2 * chance) / (present + 2)
+        stderr = math.sqrt((hit * (1 - hit) / present).sum()) * chance
         ranked = Measure("balanced accuracy", float(recall.mean()), stderr, chance, name)
+        # Class weights trade accuracy for this. A broken model can have a little of it too.
+        if share > max(0.4, 3 * chance) and ranked.gain.value > 0.2 and not problem.per_step:
+            others[ranked.metric] = ranked.value
     measures.insert(0 if share > _SKEWED else 1, ranked)
     if problem.per_step and problem.kind == "class":
         surprise = -np.log(counts[answers.target] / counts.sum())
@@ -93,6 +99,13 @@ def skill_of(answers: Answers, problem: Problem) -> Skill:
         )
         measures.insert(0, spread)
     return Skill(measures, samples, others, baseline)
+
+
+def by_column(answers: Answers, skill: Skill) -> tuple[np.ndarray, np.ndarray]:
+    """The std and R² of each of a regression's targets. In the pooled R², the largest ones decide."""
+    spread = np.bincount(answers.column, (answers.target - skill.baseline_answers) ** 2) + 1e-300
+    counts = np.maximum(np.bincount(answers.column), 1)
+    return np.sqrt(spread / counts), 1 - np.bincount(answers.column, answers.loss) / spread
 
 
 def saved(answers: Answers, loss: np.ndarray, reference: np.ndarray) -> Estimate:

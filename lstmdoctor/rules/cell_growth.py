@@ -75,7 +75,7 @@ def _better_when_shortened(exam: Exam, size: float, limits: Limits) -> Finding |
 
 def _outdone(exam: Exam) -> Finding | None:
     """Shortening proves nothing where the cell has passed tanh's range within a few steps."""
-    if proof := harm.trails_untrained(exam, harm.USEFUL_GAIN / 2):
+    if proof := harm.may_trail_untrained(exam):
         fix = "Check that training had sequences as long as these; if so, lower the forget bias, and retrain."
         return Finding("note", "", f"; {proof}", fix, unsettled=True)
     return None

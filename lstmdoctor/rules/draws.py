@@ -53,7 +53,10 @@ def drawn_large(weights: Weights, size: float = LARGE) -> bool:
 
 def decay_shows(weights: Weights) -> bool:
     """Both bias vectors get the same gradient, so only decay shrinks their difference, if they had one."""
-    return weights.biases is None or bool(weights.biases[1].std(1).min() < 0.4 * weights.bound)
+    if weights.biases is None:
+        return True
+    by_slice = 1 if weights.layer.hidden_size >= 8 else None  # a few units agree by chance
+    return bool(weights.biases[1].std(by_slice).min() < 0.4 * weights.bound)
 
 
 def never_trained(weights: Weights) -> bool:

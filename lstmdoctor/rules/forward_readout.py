@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.reach import Reach
 
+_WORKING_SIZE = 12  # of weight_hh over its default, the most among real working models
+
 
 def _layer(reach: Reach, index: int, reverse: bool) -> str:
     return f"{reach.name}.l{index}{'_reverse' * reverse}".lstrip(".")
@@ -82,7 +84,7 @@ def bidirectional_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if not any(getattr(module, "bidirectional", False) for module in exam.wiring.modules):
         return
     for reach in exam.wiring.reach:
-        for index, reverse in reach.one_step:
+        for index, reverse in reach.one_step * getattr(reach.module, "bidirectional", False):
             message = (
                 f"the {'reverse' if reverse else 'forward'} direction is read after 1 of {reach.steps} steps"
             )
@@ -114,15 +116,20 @@ def double_softmax(exam: Exam, limits: Limits) -> Iterator[Finding]:
     message = f"the outputs come from a {operation.name}" + (f" ({operation.line})" if operation.line else "")
     head = exam.wiring.head
     fix = "Return the logits." + (f"\nreturn {in_code(head)}(features)" if head else "")
+    # Chasing outputs that it cannot reach drives the state to its limits, but only a high rate swells it.
+    swollen = any(weights.recurrent.growth > _WORKING_SIZE for weights in exam.weights)
+    explains = ("saturated-gates", "dead-hidden-state", "flat-gates", "short-memory") * (not swollen)
     if loss == "cross-entropy" and classes > 1:
         floor = math.log(1 + (classes - 1) / math.e)
         message += f" and cross-entropy applies a softmax to them, so the loss cannot fall below {floor:.2f}"
-        yield Finding("warning", head or "model", message, fix, {"loss_floor": floor}, retrain=True)
+        yield Finding(
+            "warning", head or "model", message, fix, {"loss_floor": floor}, retrain=True, explains=explains
+        )
     elif loss == "bce-logits":
         message += (
             " and BCEWithLogitsLoss applies a sigmoid to them, so it never sees a probability below 0.5"
         )
-        yield Finding("warning", head or "model", message, fix, retrain=True)
+        yield Finding("warning", head or "model", message, fix, retrain=True, explains=explains)
     elif loss in (None, "nll") and operation.name == "softmax" and classes > 1:
         given = exam.options.loss == "nll"
         message += (

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A gain is the share of the way from the baseline to a perfect score.
 USEFUL_GAIN = 0.1  # less is no use to anyone, however significant
+USEFUL_NATS = 0.3  # a quarter off the perplexity; among many words, that is a small share of the loss
 SURE = 2.33  # a z score: 1 in 100 by chance
 LITTLE_GAIN = 0.3  # "no skill" is said only when even a lucky reading of the sample stays below this
 SHORTFALL = 0.15  # behind a simpler model; most working ones trail a fit on their own sample by less
@@ -28,6 +29,9 @@ ADD_MODEL = "add --model FILE:CLASS"
 def verdict_on(skill: Skill) -> Literal["yes", "no", "unknown"]:
     if not skill.measures or skill.samples < FEWEST_SAMPLES:
         return "unknown"
+    main = skill.measures[0]
+    if main.metric == "cross-entropy" and main.baseline - main.value > USEFUL_NATS and main.gain.z >= SURE:
+        return "yes"
     if any(gain.value >= USEFUL_GAIN and gain.z >= SURE for gain in skill.gains):
         return "yes"
     hopeless = skill.gain < USEFUL_GAIN and skill.gain + 1.645 * skill.gains[0].stderr < LITTLE_GAIN
@@ -110,11 +114,13 @@ def _room(exam: Exam) -> float:
     return 1 - max(0.0, copy.r_squared) if copy and copy.saved.value < USEFUL_GAIN else 1.0
 
 
-def trails_untrained(exam: Exam, margin: float = SHORTFALL, any_head: bool = True) -> str | None:
-    """The proof, if an untrained layer with a linear head does better by `margin`."""
+def trails_untrained(
+    exam: Exam, margin: float = SHORTFALL, any_head: bool = True, lead: float = 3.0
+) -> str | None:
+    """The proof, if an untrained layer with a linear head does better by `margin`. `lead` is a z score."""
     own, margin = optional(lambda: gain(exam)), margin * _room(exam)
     fit = optional(lambda: exam.untrained_fit) if own is not None and own < 1 - margin else None
-    if fit is None or not fit.skill.measures or fit.lead < 3 or verdict_on(fit.skill) != "yes":
+    if fit is None or not fit.skill.measures or fit.lead < lead or verdict_on(fit.skill) != "yes":
         return None
     best = fit.model_skill.gain
     # The guessed head may be what trails, unless it is a lone linear layer that has shown its skill.
@@ -128,6 +134,11 @@ def trails_untrained(exam: Exam, margin: float = SHORTFALL, any_head: bool = Tru
         f"an untrained layer with a linear head has {ours.metric} {figure(ours.value)}, against the model's "
         f"{figure(theirs.value)}"
     )
+
+
+def may_trail_untrained(exam: Exam) -> str | None:
+    """Enough to leave a suspicious sign unsettled, which takes far less proof than an accusation."""
+    return trails_untrained(exam, USEFUL_GAIN / 2, any_head=False, lead=1.5)
 
 
 def gain_below(exam: Exam, level: float) -> bool:

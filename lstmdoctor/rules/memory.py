@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lstmdoctor.errors import optional
+from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.draws import never_trained
@@ -60,6 +60,13 @@ def short_memory(exam: Exam, limits: Limits) -> Iterator[Finding]:
     for fit in map(optional, (lambda: exam.state_fit, lambda: exam.untrained_fit_in_reach)):
         if fit and fit.lead > harm.SURE and fit.skill.gain > max(0, harm.gain(exam)) + harm.SHORTFALL:
             return  # the model fails to use what it does reach
+    padding = (exam.data.steps - exam.data.lengths) * (exam.data.pad_side == "right")
+    guessed = exam.rebuilt and not (exam.problem.per_step or exam.options.readout)
+    if guessed and (padding > context.steps).mean() > 0.5 and harm.is_poor(exam):
+        raise Unavailable(
+            "the state forgets within the padding, so if the head reads the last position, that is the fault "
+            f"({harm.ADD_MODEL})"
+        )
     name, memory = max(exam.memory.items(), key=lambda item: item[1].reach(limits["faded"]))
     gradient, product = memory.reach(limits["faded"])
     faded = [

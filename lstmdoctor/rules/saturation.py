@@ -51,6 +51,13 @@ if TYPE_CHECKING:
     },
 )
 def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    swollen = max((w for module in exam.modules.values() for w in module), key=lambda w: w.recurrent.growth)
+    if exam.given is None and (growth := swollen.recurrent.growth) > limits["swollen"] and not exam.fresh:
+        message = (
+            f"weight_hh is {number(round(growth))} times its default size, which is likely to pin the gates"
+        )
+        fix = "Examine the model with data. A learning rate that was too high leaves such weights."
+        yield Finding("note", swollen.layer.name, message, fix, {"weight_growth": growth})
     for name, activity in exam.activity.items():
         weights, gates = exam.weights_of(name), exam.main.stats[name].gates.values()
         growth, stuck = weights.recurrent.growth, fmean(gate.stuck for gate in gates)
@@ -59,11 +66,12 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         strained = strained and not (drawn_large(weights) or exam.memory[name].growth[0] > 100)
         jammed = strained and stuck > limits["stuck"]
         accused = activity.pinned > limits["pinned"] and _harms(exam, activity, growth, jammed, limits)
-        proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2) if strained and not accused else None
+        proof = harm.may_trail_untrained(exam) if strained and not accused else None
         severity: Severity = "note"
-        if accused or (proof and (_too_wide(weights, activity) or harm.trails_untrained(exam))):
+        margin = harm.USEFUL_GAIN / 2 if _too_wide(weights, activity) else harm.SHORTFALL
+        if accused or (proof and harm.trails_untrained(exam, margin)):
             severity = "error" if harm.is_hurt(exam) else "warning"
-        elif not (proof or jammed) or harm.gain(exam) > harm.EXCELLENT_GAIN:
+        elif not (proof or jammed) or _excused(exam, jammed):
             continue
         message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
         message += f", {stuck:.0%} of the gates are stuck" * (jammed and activity.pinned < limits["certain"])
@@ -77,6 +85,12 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         }
         fix = _saturation_fix(weights, activity)
         yield Finding(severity, name, message, fix, evidence, retrain=True, unsettled=severity == "note")
+
+
+def _excused(exam: Exam, jammed: bool) -> bool:
+    """An excellent score is no excuse for stuck gates where an untrained layer has a quarter of the error."""
+    gain = harm.gain(exam)
+    return gain > harm.EXCELLENT_GAIN and not (jammed and harm.trails_untrained(exam, 0.75 * (1 - gain)))
 
 
 def _harms(exam: Exam, activity: Activity, growth: float, jammed: bool, limits: Limits) -> bool:
@@ -122,8 +136,13 @@ def _saturation_fix(weights: Weights, activity: Activity) -> str:
         )
     if max(recurrent, given) > 5:
         return lower_rate(max(recurrent, given))
-    if activity.drive < 3:
+    if activity.drive < 3 and weights.biases is not None and abs(weights.biases[0]).mean(1).max() > 2:
         return "The biases started too large. Start them at 0, or the forget gate's at 1, and retrain."
+    if activity.drive < 3:
+        return (
+            "Training has pushed the state to its limits. Check that the loss takes the outputs as they are "
+            "(no softmax or sigmoid twice) and can reach the targets, lower the learning rate, and retrain."
+        )
     return (
         f"The layer's {weights.layer.input_size} inputs add up to pre-activations of size "
         f"{number(activity.drive)}. Standardise them or widen the state, and "

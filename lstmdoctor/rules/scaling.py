@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -146,13 +147,15 @@ def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
 @Rule(
     "unscaled-target",
     "data",
-    "The targets lie beyond the head's reach",
+    "The targets lie beyond the head's reach, or are too small to count",
     means="A state stays within ±1, so a linear head needs huge weights to reach targets in the hundreds. "
     "Training drives every unit to its limit to get near their mean, and the model ends up answering a "
-    "constant. Or the model was trained on scaled targets and is now compared with raw ones.",
+    "constant. Or the model was trained on scaled targets and is now compared with raw ones. A "
+    "target that is tiny, or far smaller than the others, is lost in the noise of training.",
     measured="The targets' range is compared with the outputs', and with the most that the last linear "
     "layer can give. A head at that limit is reported even beside a high R², if the targets beyond it cost "
-    "a measurable part.",
+    "a measurable part. A small target counts if its own R² is negative, though an untrained layer can "
+    "predict it.",
     fine="When the model reaches them: that is never reported. From a checkpoint alone, outputs that "
     "follow the targets on another scale give only a note, as `forward()` may rescale them.",
     fix="Standardise the targets, retrain, and convert the predictions back.",
@@ -160,12 +163,18 @@ def _cure(trials: list[Rescaling], at_any_level: bool) -> Rescaling | None:
     symptom_of=("unscaled-input", "gate-order"),
     thresholds={
         "size": Threshold(5.0, "The targets' root mean square; an untrained head reaches about this far."),
+        "small": Threshold(
+            0.02, "A target's std, by itself or over the largest one's; Adam jitters by 0.001."
+        ),
         "missed": Threshold(0.2, "The share of targets that lie beyond every prediction."),
         "lost": Threshold(0.03, "The R² lost to targets beyond the head's limit; working models lose 0.015."),
     },
 )
 def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
-    if exam.problem.kind != "regression" or harm.gain(exam) > 1 - limits["lost"]:
+    if exam.problem.kind != "regression":
+        return
+    yield from _too_small(exam, limits)
+    if harm.gain(exam) > 1 - limits["lost"]:
         return
     targets, predicted, variation = exam.answers.target, exam.answers.predicted, exam.variation
     low, high, slack = float(predicted.min()), float(predicted.max()), 0.1 * targets.std()
@@ -182,13 +191,16 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
         f"but the predictions only from {number(low)} to {number(high)}"
     )
     evidence = {"share": missed, "reach": exam.head.reach, "correlation": variation.correlation}
-    if mediocre and walled and exam.own and variation.spread > 0.2:
+    if mediocre and walled and variation.spread > 0.2:
         fix = (
             "Remove the ReLU, sigmoid or tanh from the output, or scale the targets into its range, then "
             "retrain."
         )
-        yield Finding("error", "targets", message, fix, evidence, retrain=True)
-        return
+        guessed = exam.rebuilt is not None
+        kind: Severity = "note" if guessed else "error"
+        yield Finding(kind, "targets", message, fix, evidence, retrain=True, unsettled=guessed)
+        if not guessed:
+            return
 
     floor, ceiling = exam.head.reach or (np.nan, np.nan)
     straining = max(-low, high) > 0.7 * max(-floor, ceiling)
@@ -206,3 +218,22 @@ def unscaled_target(exam: Exam, limits: Limits) -> Iterator[Finding]:
         severity: Severity = "note" if rescaled and exam.rebuilt and exam.data.scaling != "raw" else "error"
         fix = _advice(exam, "the targets", "y = (y - train_y.mean()) / train_y.std()")
         yield Finding(severity, "targets", message, fix, evidence, retrain=not rescaled)
+
+
+def _too_small(exam: Exam, limits: Limits) -> Iterator[Finding]:
+    spread, r_squared = exam.columns
+    # Beside a larger target that is learned, or else by itself, where the errors must be as small.
+    largest = spread.max() if r_squared[spread.argmax()] > harm.LITTLE_GAIN else 1 / np.sqrt(1 - r_squared)
+    lost = (spread > 1e-9) & (spread < limits["small"] * largest) & (r_squared < -0.1)
+    for column in np.flatnonzero(lost)[:1].tolist():
+        fit = optional(partial(exam.untrained_fit_of, column))
+        if fit is None or fit.skill.gain < harm.LITTLE_GAIN or harm.verdict_on(fit.skill) != "yes":
+            return
+        message = f"target {column} has a std of only {number(spread[column])}"
+        message += f", beside {number(spread.max())} for another" * bool(spread.max() > spread[column])
+        message += (
+            f"; its R² is {figure(r_squared[column])}, where an untrained layer gets {figure(fit.skill.gain)}"
+        )
+        fix = _advice(exam, "each target", "y = (y - train_y.mean(0)) / train_y.std(0)")
+        evidence = {"column": column, "std": spread[column], "r2": r_squared[column]}
+        yield Finding("error" if exam.own else "warning", "targets", message, fix, evidence, retrain=True)

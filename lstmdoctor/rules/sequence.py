@@ -59,6 +59,8 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         raise Unavailable("the sequences came unpadded; give them padded as in training to check this")
     if exam.rebuilt and not exam.guessed.guess.reads_padding:
         return _untold(exam)
+    if exam.rebuilt and exam.rebuilt.plan.second_head and not exam.options.readout:
+        raise Unavailable(f"the head may not be the one that was rebuilt ({harm.ADD_MODEL})")
     if optional(lambda: exam.wiring.mixing):
         raise Unavailable("outputs depend on their batch-mates, which hides any effect of the padding")
     if exam.own and (lost := exam.steps_cut_off):
@@ -67,14 +69,10 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
         yield Finding("warning", next(iter(exam.probe)), message, fix, {"steps": lost}, retrain=True)
         return
     effect = exam.padding
-    # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
-    explained = effect.route is not None or not (data.pad_side == "left" or effect.front_changed)
-    # A gate that is all but a switch can be thrown by rounding.
-    explained &= effect.route is not None or all(each.pinned < 0.9 for each in exam.activity.values())
-    # Chaotic dynamics magnify the rounding, which differs from one batch shape to another.
-    chaos = 1.0 if effect.route else max(1.0, *(memory.growth[0] for memory in exam.memory.values()))
-    faint = effect.moved < chaos * limits["moved"] and not (effect.route and effect.noise > limits["moved"])
-    if faint or not explained:
+    if effect.route:
+        if max(effect.moved, effect.noise) < limits["moved"]:
+            return
+    elif not _beyond_side_effects(exam, effect, limits["moved"]):
         return
     change = f"{effect.changed:,} of {effect.compared:,} predictions change"
     change = change if effect.changed else f"the outputs move by {effect.moved:.1%} of their spread"
@@ -95,6 +93,16 @@ def padded_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     severity: Severity = "error" if harmed else "warning"
     layer = exam.weights_of(effect.layer).layer
     yield Finding(severity, effect.layer, message, _padding_fix(effect, layer), evidence, retrain=True)
+
+
+def _beyond_side_effects(exam: Exam, effect: PaddingEffect, least: float) -> bool:
+    """Where the gradient shows no route, the outputs may have moved for another reason."""
+    # Left padding only warms the state up, and a convolution's edge moves the outputs a little by itself.
+    if exam.data.pad_side == "left" or effect.front_changed:
+        return False
+    # Rounding differs between batch shapes. Chaos magnifies it, and it can throw a gate that is a switch.
+    chaos = max(1.0, *(memory.growth[0] for memory in exam.memory.values()))
+    return effect.moved >= chaos * least and all(each.pinned < 0.9 for each in exam.activity.values())
 
 
 def _untold(exam: Exam) -> None:
@@ -188,9 +196,9 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "The layer only ever sees sequences of one step",
     means="With one step there is nothing to remember: the recurrent weights and the forget gate do "
     "nothing, and the layer is an expensive feed-forward one. Often a window of shape (N, T) was given as "
-    "(N, 1, T).",
+    "(N, 1, T). Reading `out[:, 0]` has the same effect.",
     measured="The number of steps that each recurrent layer runs in one forward pass, counting calls made "
-    "in a loop.",
+    "in a loop. With the model's code, noise on all later outputs must also move its answer.",
     fine="For a stream in which the caller carries the state from call to call, and for a one-step decoder.",
     fix="Give the window as (batch, time, features), or use a plain feed-forward network. Then retrain.",
     depth=14,
@@ -198,6 +206,13 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
 )
 def single_step(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if any(len(stats.hidden_norm) > 1 for stats in exam.main.stats.values()):
+        for reach in optional(lambda: exam.wiring.reach) or []:
+            if reach.one_step and not reach.module.bidirectional and exam.data.pad_side != "left":
+                message = f"only the first of its {reach.steps} outputs is read, where it has seen one step"
+                fix = "Read the last step, then retrain:\nlast = out[:, -1]  # out[-1] without batch_first"
+                yield Finding(
+                    "error", reach.name or "model", message, fix, {"steps": reach.steps}, retrain=True
+                )
         return
     name = next(iter(exam.main.stats))
     features = exam.weights_of(name).layer.input_size

@@ -14,6 +14,8 @@ from lstmdoctor.rules.wording import against_baseline, feature_name, figure
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
 
+LEAST_SAVING = 0.03
+
 
 @Rule(
     "no-skill",
@@ -54,7 +56,8 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if constant:
         spread = evidence["spread"] = exam.variation.spread
         message += f"; the predictions have only {spread:.1%} of the targets' spread"
-        fix = f"Mixed-up rows in forward() teach a constant too ({harm.ADD_MODEL}). " * bool(exam.rebuilt)
+        slip = "Reading the padding or mixing" if exam.data.padded else "Mixing"
+        fix = f"{slip} up rows in forward() teaches a constant too ({harm.ADD_MODEL}). " * bool(exam.rebuilt)
         fix += (
             "Check that the labels line up with the inputs and that the loss compares equal shapes, then "
             "retrain"
@@ -92,7 +95,7 @@ def no_skill(exam: Exam, limits: Limits) -> Iterator[Finding]:
     ),
     thresholds={
         "saving": Threshold(
-            0.03, "The share of the copy's squared error that a real forecast saves, at least."
+            LEAST_SAVING, "The share of the copy's squared error that a real forecast saves, at least."
         ),
         "tracking": Threshold(0.9, "The correlation of the forecast with the last value."),
         "foresight": Threshold(0.35, "The partial correlation with the target that shows a real forecast."),

@@ -124,7 +124,7 @@ def _shrunken(exam: Exam, every: list[Weights], limits: Limits) -> Finding | Non
     if not decay_shows(weights) or (gain := optional(lambda: harm.gain(exam))) is None:
         return None
     norm = max(float(each.singular_values.max()) for each in every)
-    proof = harm.trails_untrained(exam, harm.USEFUL_GAIN / 2)
+    proof = harm.may_trail_untrained(exam)
     severity: Severity = "note"
     if norm < limits["weak"] or (growth < limits["halved"] and harm.is_hurt(exam, harm.USEFUL_GAIN)):
         severity = "error" if harm.is_hurt(exam) else "warning"

@@ -9,6 +9,7 @@ from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.results import Finding, Score, Skipped, Verdict
 from lstmdoctor.rules import harm
 from lstmdoctor.rules.engine import judge
+from lstmdoctor.rules.skill import LEAST_SAVING
 from lstmdoctor.rules.wording import against_baseline, figure
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
         return f"scoring {reason}" if str(reason).startswith("needs") else str(reason)
     assert score is not None
     copy = optional(lambda: exam.persistence)
-    trails = copy is not None and copy.saved.value < 0 and "lagged-copy" not in exam.options.ignore
+    trails = copy is not None and copy.saved.value < LEAST_SAVING and "lagged-copy" not in exam.options.ignore
     if (trails or score.skill != "yes") and exam.data.scaling in _SCALING_DOUBTS:
         return _SCALING_DOUBTS[exam.data.scaling or ""]
     if score.skill != "yes":
@@ -94,10 +95,14 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if harm.is_outdone(exam, harm.LITTLE_GAIN):
         fit = exam.pooled_input_fit.skill.measures[0]
         return f"a linear fit on the inputs' mean does far better ({fit.metric} {figure(fit.value)})"
-    if proof := harm.trails_untrained(exam, margin=0.4):
+    if proof := harm.trails_untrained(exam, margin=0.35):
         return proof
     if copy and trails:
-        return f"repeating the last value does better (R² {copy.r_squared:.3f})"
+        return f"repeating the last value does at least as well (R² {copy.r_squared:.3f})"
+    # Under a sum the head's bias counts for little, which flatters many a model that never read one.
+    summed = exam.rebuilt and exam.guessed.guess.readout == "sum" and not exam.options.readout
+    if summed and harm.gain(exam) < harm.GOOD_GAIN:
+        return f"that score needs a head that reads the sum over steps, which is a guess ({harm.ADD_MODEL})"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None
     # Pooling over the padding ties with masked pooling in most models, working or not.
     least_lead = -1 if rival and exam.guessed.guess.readout in ("last", "final") else harm.SURE

@@ -22,8 +22,8 @@ def figure(value: float) -> str:
 
 def against_baseline(score: Score) -> str:
     value, baseline = f"{score.metric} {figure(score.value)}", figure(score.baseline)
-    if score.metric != "accuracy" and "accuracy" in score.others:
-        value += f" (accuracy {figure(score.others['accuracy'])})"
+    for metric in {"accuracy", "balanced accuracy"} & score.others.keys():
+        value += f" ({metric} {figure(score.others[metric])})"
     if "RMSE" in score.others:
         value += f" (RMSE {score.others['RMSE']:.4g})"
     if score.skill == "no":

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from lstmdoctor import examine
-from tests.trained import Net, classes, faults, fit, saved, skipped, values
+from tests.trained import Net, classes, faults, fit, saved, skipped, values, windows
 
 
 def mlp(*middle):
@@ -18,6 +18,22 @@ class Attending(Net):
     def forward(self, x):
         out = self.lstm(x)[0]
         return self.fc((out * self.attention(out).softmax(1)).sum(1))
+
+
+class NamelessAttention(Net):
+    def __init__(self):
+        super().__init__(outputs=1)
+        del self.fc
+        self.w, self.v, self.fc = nn.Linear(24, 24), nn.Linear(24, 1, bias=False), nn.Linear(24, 1)
+
+    def forward(self, x):
+        out = self.lstm(x)[0]
+        return self.fc((out * self.v(self.w(out).tanh()).softmax(1)).sum(1))
+
+
+class PredictsChange(Net):
+    def forward(self, x):
+        return super().forward(x) + x[:, -1, :1]
 
 
 class Chained(nn.Module):
@@ -51,6 +67,8 @@ MODELS = {
     ),
     "relu RNN": lambda: Net(outputs=1, kind=nn.RNN, nonlinearity="relu"),
     "attention": Attending,
+    "attention by its shapes": NamelessAttention,
+    "last input added": lambda: PredictsChange(outputs=1),
     "chained": Chained,
 }
 
@@ -112,3 +130,25 @@ def test_targets_on_another_scale_are_not_blamed_on_a_guessed_model(tmp_path):
     report = examine(path, (x, 125 * y + 40))
     assert report.verdict == "inconclusive"
     assert [f.severity for f in report.findings if f.rule == "unscaled-target"] == ["note"]
+
+
+def test_a_dead_head_is_not_taken_for_one_that_predicts_no_change(tmp_path):
+    x, y = windows((torch.arange(600) / 9).sin())
+    report = examine(saved(fit(Net(1, outputs=1), x, 0 * y), tmp_path), (x, y))
+    assert report.score.value < 0.1
+
+
+def test_a_learned_state_is_known_by_its_shape(tmp_path):
+    model = fit(Net(1, outputs=1), *(data := windows((torch.arange(600) / 4).sin())))
+    model.start = nn.Parameter(torch.zeros(1, 1, 24))
+    assert examine(saved(model, tmp_path), data).verdict == "healthy"
+
+
+def test_a_mediocre_score_that_needs_a_sum_over_steps_is_inconclusive(tmp_path):
+    x, _ = classes(800)
+    model = fit(Net(read=lambda out: out.sum(1)), x, y := x.sum(1).argmax(1))
+    model.fc.weight.data /= 4
+    model.fc.bias.data = torch.tensor([1.0, 0, -1])
+    data = x, torch.where(torch.arange(800) % 3 == 0, y.roll(1), y)
+    assert "the sum over steps, which is a guess" in examine(path := saved(model, tmp_path), data).headline
+    assert examine(path, data, readout="sum").verdict == "healthy"

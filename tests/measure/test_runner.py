@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
+from lstmdoctor import examine
 from lstmdoctor.errors import InputError
 from lstmdoctor.load.records import Data
 from lstmdoctor.measure.borrow import borrowed
@@ -203,3 +204,25 @@ def test_a_wrapper_is_called_as_the_model_inside_it():
 def test_a_cuda_tensor_type_is_redirected():
     model = model_with(lambda self, x: self.last(x.type(torch.cuda.FloatTensor)))
     torch.testing.assert_close(run(model, DATA), reference(model, DATA))
+
+
+def test_a_time_major_model_that_can_save_little_of_its_loss_is_known_by_its_lead():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.fc = nn.LSTM(3, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.fc(self.lstm(x)[0])
+
+    model, x = Tagger(), torch.randn(200, 60, 3)
+    model.lstm.bias_ih_l0.data[8:16] = 3
+    model.fc.bias.data.zero_()
+    model.fc.weight.data *= 2
+    y = torch.distributions.Categorical(logits=model(x.transpose(0, 1))).sample().T
+    right, wrong = (
+        nn.functional.cross_entropy(out.flatten(0, 1), y.flatten()).item()
+        for out in (model(x.transpose(0, 1)).transpose(0, 1), model(x))
+    )
+    assert 0.95 < right / wrong < 0.99
+    assert examine(model, (x, y)).score.value == pytest.approx(right, abs=1e-4)

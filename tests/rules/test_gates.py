@@ -132,3 +132,28 @@ def test_a_doubt_about_decay_does_not_hide_a_reverse_layer_that_has_decayed_to_n
     report = diagnose(model, (x, torch.where(torch.arange(600) % 2 == 0, answers.roll(1), answers)))
     severities = {f.where: f.severity for f in report.findings if f.rule == "untrained-weights"}
     assert severities == {"lstm.l0": "note", "lstm.l0_reverse": "warning"}
+
+
+def test_weights_alone_give_a_note_on_too_high_a_rate():
+    (finding,) = [
+        f for f in examine(fit(Net(), *classes(), rate=3.0)).findings if f.rule == "saturated-gates"
+    ]
+    assert (finding.severity, "times its default size" in finding.message) == ("note", True)
+
+
+def test_reading_the_first_position_is_named_before_the_untrained_recurrence():
+    report = examine(fit(Net(read=lambda out: out[:, 0]), *classes(), steps=40), classes())
+    assert faults(report)[:2] == ["single-step", "untrained-weights"]
+    assert "out[:, -1]" in report.findings[0].fix
+
+
+def test_a_double_sigmoid_is_the_cause_of_the_dead_state_that_it_trains():
+    model, (x, y) = Net(head=nn.Sequential(nn.Linear(24, 1), nn.Sigmoid())), values()
+    y, optimizer = (y > 1.2).float(), torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(60):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(x), y).backward()
+        optimizer.step()
+    report = examine(model, (x, y), loss="bce-logits")
+    assert faults(report)[0] == "double-softmax"
+    assert {f.rule: f.caused_by for f in report.findings}["dead-hidden-state"] == "double-softmax"

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from lstmdoctor import examine
-from tests.trained import Net, changed, classes, faults, fit, values, windows
+from tests.trained import Net, changed, classes, faults, fit, saved, values, windows
 
 
 @pytest.mark.parametrize("scale", [lambda x: 1000 + 300 * x, lambda x: x / 1e5])
@@ -92,3 +92,23 @@ def test_moderately_large_input_that_the_model_copes_with_is_a_note(diagnose):
     model = fit(Net(), x, y)
     y = torch.where(torch.rand(len(y)) < 0.2, y.roll(1), model(x).argmax(1))
     assert [(f.rule, f.severity) for f in diagnose(model, (x, y)).findings] == [("unscaled-input", "note")]
+
+
+@pytest.mark.parametrize(("predictable", "found"), [(True, ["unscaled-target"]), (False, [])])
+def test_a_target_that_a_larger_one_drowns(diagnose, predictable, found):
+    x, y = values(600)
+    y = torch.cat([y, 0.001 * (x[:, -1, 2:] if predictable else torch.randn(600, 1))], 1)
+    report = diagnose(fit(Net(outputs=2), x, y), (x, y))
+    assert faults(report) == found
+    assert ("target 1 has a std of only" in str(report)) == predictable
+
+
+def test_a_lone_target_that_is_lost_in_the_noise_of_training(diagnose):
+    x, y = changed(values, targets=lambda y: y / 5000)
+    assert faults(diagnose(fit(Net(outputs=1), x, y), (x, y)))[0] == "unscaled-target"
+
+
+def test_a_guessed_sigmoid_that_cannot_reach_the_targets_bars_a_healthy_verdict(tmp_path):
+    model = fit(Net(head=nn.Sequential(nn.Linear(24, 1), nn.Sigmoid())), *values())
+    findings = examine(saved(model, tmp_path), values()).findings
+    assert [(f.severity, f.unsettled) for f in findings if f.rule == "unscaled-target"] == [("note", True)]

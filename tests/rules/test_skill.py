@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
 import torch
 
 from lstmdoctor import examine
+from lstmdoctor.measure.answers import Answers, Problem
+from lstmdoctor.measure.skill import Measure, Skill, skill_of
 from lstmdoctor.options import Options
 from lstmdoctor.preparing import Subject, examining
+from lstmdoctor.rules import harm
 from tests.trained import Net, classes, faults, fit, values, windows
 
 
@@ -56,3 +60,57 @@ def test_a_mediocre_model_that_an_untrained_layer_far_outdoes_is_not_called_heal
     report = examine(fit(Net(), x, x[:, -1].argmax(1)), (x, y))
     assert (report.verdict, report.score.skill) == ("inconclusive", "yes")
     assert "an untrained layer" in report.headline
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_the_prediction_is_found_among_quantiles(place):
+    model, (x, y) = fit(Net(outputs=1), *values()), values()
+    offsets = torch.tensor([0.0, 1, -1]).roll(place)
+    report = examine(model, (x, y), forward=lambda model, x: model(x) + offsets)
+    assert report.score.value == pytest.approx(examine(model, (x, y)).score.value)
+    assert f"regression, from output {place} (change with --task)" in report.assumptions
+
+
+@pytest.mark.parametrize("link", [torch.exp, torch.clone])
+def test_counts_are_scored_against_rates_or_log_rates(link):
+    model, (x, y) = fit(Net(outputs=1), *values()), values()
+    counts = torch.poisson((2 + y / 2).exp())
+    report = examine(model, (x, counts), forward=lambda model, x: link(2 + model(x) / 2))
+    errors = (2 + model(x) / 2).exp() - counts
+    assert report.score.value == pytest.approx(
+        1 - errors.square().mean().item() / counts.var().item(), abs=0.01
+    )
+
+
+def skill(target, predicted, classes):
+    rows, zeros = np.arange(len(target)), np.zeros(len(target))
+    answers = Answers(rows, zeros, zeros, target, predicted, zeros + 1, zeros)
+    return skill_of(answers, Problem("class", False, classes))
+
+
+def test_balanced_accuracy_has_the_error_that_shuffling_the_labels_gives():
+    random = np.random.default_rng(0)
+    target, predicted = (random.choice(3, 600, p=p) for p in ([0.8, 0.1, 0.1], [0.9, 0.05, 0.05]))
+    shuffled = [skill(random.permutation(target), predicted, 3).measures[0].value for _ in range(300)]
+    assert skill(target, predicted, 3).measures[0].stderr == pytest.approx(np.std(shuffled), rel=0.2)
+
+
+@pytest.mark.parametrize(("recall", "verdict"), [(0.5, "yes"), (0.1, "no")])
+def test_class_weights_may_trade_accuracy_for_recall(recall, verdict):
+    random = np.random.default_rng(0)
+    target = random.integers(10, size=2000) * (random.random(2000) < 0.5)
+    predicted = np.where(random.random(2000) < recall, target, random.integers(10, size=2000))
+    assert harm.verdict_on(skill(target, predicted, 10)) == verdict
+
+
+@pytest.mark.parametrize(("baseline", "verdict"), [(6.5, "yes"), (2.5, "unknown")])
+def test_a_small_share_of_a_large_vocabularys_loss_is_skill(baseline, verdict):
+    measure = Measure("cross-entropy", 0.93 * baseline, 0.01, baseline, "")
+    assert harm.verdict_on(Skill([measure], 200, {}, np.zeros(0))) == verdict
+
+
+def test_an_autoencoder_is_not_held_to_a_layer_without_a_bottleneck():
+    x, _ = values()
+    model = fit(Net(hidden=2, read=lambda out: out), x, x * torch.tensor([1.0, 1, 0]), steps=250)
+    report = examine(model, (x, x))
+    assert (report.verdict, report.score.value < 0.67) == ("healthy", True)

@@ -1,11 +1,13 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lstmdoctor import examine
 from lstmdoctor.measure import sampling
+from lstmdoctor.rules.candidate import candidate_odds
 from tests.trained import Net, classes, faults, fit, saved, skipped
 
 H = 24
@@ -198,3 +200,14 @@ def test_weights_that_were_clipped_to_one_bound_are_not_untrained():
     for weight in model.lstm.parameters():
         weight.data.clamp_(-0.3, 0.3)
     assert faults(examine(model)) == []
+
+
+def test_a_module_that_is_plainly_in_order_vouches_for_a_doubtful_one(healthy, monkeypatch):
+    doubtful = stored_as(healthy, "iofg").lstm
+    odds = np.array([0, 0, 0, 5.0])  # enough by itself, but far from certain
+    monkeypatch.setattr(
+        "lstmdoctor.rules.order.candidate_odds",
+        lambda m: odds if m[0].layer.module == "b" else candidate_odds(m),
+    )
+    assert faults(examine(nn.ModuleDict({"b": doubtful})))[0] == "gate-order"
+    assert "gate-order" not in faults(examine(nn.ModuleDict({"a": healthy.lstm, "b": doubtful})))
