@@ -23,12 +23,13 @@ def forecast(split: str, package: str, name: str, columns: tuple[int, ...], stri
     return Dataset(split, "forecast", partial(sources.series, package, name, columns), stride=stride)
 
 
-CALIBRATION, VALIDATION, REVIEW, AUDIT, SURVEY, REPORT = SPLITS = (
+CALIBRATION, VALIDATION, REVIEW, AUDIT, SURVEY, TRIAL, REPORT = SPLITS = (
     "calibration",
     "validation",
     "review",
     "audit",
     "survey",
+    "trial",
     "report",
 )
 LONG_MEMORY = {"chrono": True, "rate": 0.01, "steps": 400}
@@ -102,15 +103,24 @@ DATASETS = {
     "estimators": Dataset(SURVEY, "class", ESTIMATORS, tokens=True, ragged=True),
     "early-peak": Dataset(SURVEY, "class", synthetic.early_peak, settings=LONG_MEMORY),
     "echoes": Dataset(SURVEY, "regression", synthetic.echoes, tokens=True, ragged=True),
-    "transients": Dataset(REPORT, "class", recordings.transients, settings={"rate": 0.01}),
-    "exercises": Dataset(REPORT, "class", recordings.exercises, ragged=True),
-    "wrist": Dataset(REPORT, "forecast", recordings.wrist, stride=3),
-    "contours": Dataset(REPORT, "forecast", recordings.contours, stride=6),
-    "modules": Dataset(REPORT, "next-token", texts.modules, tokens=True, ragged=True),
-    "underscores": Dataset(REPORT, "tagging", texts.underscores, tokens=True),
-    "name-kinds": Dataset(REPORT, "class", texts.name_kinds, tokens=True, ragged=True),
-    "early-gap": Dataset(REPORT, "regression", synthetic.early_gap, settings=LONG_MEMORY),
-    "kinds-seen": Dataset(REPORT, "regression", synthetic.kinds_seen, tokens=True, ragged=True),
+    "transients": Dataset(TRIAL, "class", recordings.transients, settings={"rate": 0.01}),
+    "exercises": Dataset(TRIAL, "class", recordings.exercises, ragged=True),
+    "wrist": Dataset(TRIAL, "forecast", recordings.wrist, stride=3),
+    "contours": Dataset(TRIAL, "forecast", partial(recordings.end_to_end, "OSULeaf", 40), stride=6),
+    "modules": Dataset(TRIAL, "next-token", texts.modules, tokens=True, ragged=True),
+    "underscores": Dataset(TRIAL, "tagging", texts.underscores, tokens=True),
+    "name-kinds": Dataset(TRIAL, "class", texts.name_kinds, tokens=True, ragged=True),
+    "early-gap": Dataset(TRIAL, "regression", synthetic.early_gap, settings=LONG_MEMORY),
+    "kinds-seen": Dataset(TRIAL, "regression", synthetic.kinds_seen, tokens=True, ragged=True),
+    "seasons": Dataset(REPORT, "class", recordings.seasons),
+    "arms": Dataset(REPORT, "class", partial(recordings.exercises, "side", 17), ragged=True),
+    "fingertip": Dataset(REPORT, "forecast", recordings.fingertip, stride=5),
+    "hand": Dataset(REPORT, "forecast", partial(recordings.end_to_end, "GunPoint", 120), stride=7),
+    "airfields": Dataset(REPORT, "next-token", texts.airfields, tokens=True, ragged=True),
+    "right-sides": Dataset(REPORT, "tagging", texts.right_sides, tokens=True),
+    "code-origins": Dataset(REPORT, "class", texts.code_origins, tokens=True, ragged=True),
+    "early-order": Dataset(REPORT, "class", synthetic.early_order, tokens=True, settings=LONG_MEMORY),
+    "longest-run": Dataset(REPORT, "regression", synthetic.longest_run, tokens=True, ragged=True),
 }
 
 

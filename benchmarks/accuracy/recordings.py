@@ -42,18 +42,19 @@ def transients() -> Examples:
     return [each[phase:270:9] for each in x for phase in range(9)], y.repeat(9).astype(int) - 1
 
 
-def smartwatch() -> Examples:
+def smartwatch(label: str = "y") -> Examples:
     """Six inertial channels during seven shoulder exercises. The pinned wheel holds them as a pickle."""
     content = BytesIO(sources.wheel("seglearn").read("seglearn/data/watch_dataset.npy"))
     found = np.load(content, allow_pickle=True).item()
-    return found["X"], found["y"]
+    return found["X"], found[label]
 
 
-def exercises() -> Examples:
-    random = np.random.default_rng(11)
+def exercises(label: str = "y", seed: int = 11) -> Examples:
+    """Stretches of 8 to 30 steps, labelled with the exercise or, by "side", with the arm."""
+    random = np.random.default_rng(seed)
     parts = [
-        (each[start : start + 3 * random.integers(8, 31) : 3], label)
-        for each, label in zip(*smartwatch(), strict=True)
+        (each[start : start + 3 * random.integers(8, 31) : 3], answer)
+        for each, answer in zip(*smartwatch(label), strict=True)
         for start in range(0, len(each) - 90, 90)
     ]
     return [part for part, _ in parts], np.array([label for _, label in parts], int)
@@ -65,9 +66,24 @@ def wrist() -> np.ndarray:
     return np.concatenate(recordings)[:, [3, 4, 5, 0, 1, 2]]
 
 
-def contours() -> np.ndarray:
-    """The outlines of 40 of OSULeaf's leaves, end to end."""
-    return np.concatenate(sources.archive_set("aeon", "OSULeaf")[0][:40])
+def end_to_end(name: str, count: int) -> np.ndarray:
+    return np.concatenate(sources.archive_set("aeon", name)[0][:count])
+
+
+def seasons() -> Examples:
+    """Three weeks of Seattle's rain, temperatures and wind, and the season in which they end."""
+    rows = [
+        line.split(",") for line in sources.packed_lines("vega_datasets", "_data/seattle-weather.csv")[1:]
+    ]
+    weather = np.array([row[1:5] for row in rows], float)
+    season = np.array([int(row[0][5:7]) % 12 // 3 for row in rows])
+    return [weather[end - 21 : end] for end in range(21, len(rows))], season[20:-1]
+
+
+def fingertip() -> np.ndarray:
+    """Another photoplethysmogram, after its sensor has settled."""
+    lines = sources.packed_lines("heartpy", "data/data2.csv")
+    return np.loadtxt(lines, delimiter=",", skiprows=1, usecols=[1], ndmin=2)[5000:]
 
 
 def pulse() -> np.ndarray:

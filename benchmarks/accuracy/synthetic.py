@@ -83,3 +83,17 @@ def count(seed: int, longest: int, compare: bool) -> Examples:
     x = [random.integers(1, 5, length) for length in random.integers(6, longest, 3000)]
     excess = np.array([(row == 1).sum() - (row == 2).sum() for row in x])
     return x, (excess > 0).astype(int) if compare else excess.astype(float)
+
+
+def early_order() -> Examples:
+    """The class is the order of two marked tokens, one at each of the first two of 42 steps."""
+    x = np.random.default_rng(14).integers(3, 10, (3000, 42))
+    x[:, :2] = np.random.default_rng(15).integers(1, 3, (3000, 2))
+    return list(x), (x[:, :2] - 1) @ np.array([2, 1])
+
+
+def longest_run() -> Examples:
+    """The length of the longest run of ones."""
+    random = np.random.default_rng(16)
+    x = [random.integers(1, 3, length) for length in random.integers(5, 25, 3000)]
+    return x, np.array([np.diff(np.flatnonzero(np.r_[2, row, 2] == 2)).max() - 1 for row in x], float)

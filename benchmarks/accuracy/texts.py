@@ -119,3 +119,24 @@ def topics(package: str, folders: Sequence[str]) -> Examples:
         (line[:16], i) for i, folder in enumerate(folders) for line in sources.prose(package, folder)[:900]
     ]
     return encode([line for line, _ in lines]), [topic for _, topic in lines]
+
+
+def airfields() -> Examples:
+    return next_character([f"^{name}$" for name in dict.fromkeys(airports("name")) if len(name) < 22])
+
+
+def right_sides() -> Examples:
+    """Whether each character of a line of code follows an equals sign."""
+    lines = [line[:26] for line in sources.source_lines("mlxtend") if len(line) >= 26 and "=" in line[:22]]
+    return encode(lines, 60), [(np.cumsum([c == "=" for c in line]) > 0).astype(int) for line in lines]
+
+
+def code_origins() -> Examples:
+    """Which package a line of code comes from, by its names and signs."""
+    packages = "heartpy", "pyts", "tslearn"
+    parts = (
+        [re.findall(r"\w+|\S", line) for line in sources.source_lines(each) if "=" in line]
+        for each in packages
+    )
+    lines = [(line[:18], i) for i, part in enumerate(parts) for line in part[:: len(part) // 700][:700]]
+    return encode([line for line, _ in lines]), [package for _, package in lines]
