@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 CLEAR_LEAD = 3.0  # a z score; about 1 in 700 by chance, and a dozen choices are tried
 _CLEAR_SAVING = 0.1  # of the loss; a large sample makes any trifle significant
+_SUM_GAIN = 0.7
 _THROUGH_PADDING = {
     "last": "padded",
     "final": "final-padded",
@@ -241,6 +242,9 @@ def _earned(
             pair = pair[0].rescaled(), pair[1].rescaled()
         return best if clearly_better(*pair, problem, caution) else plainer
 
+    # Under a sum the head's bias counts for little, which flatters many a model that never read one.
+    if best.readout == "sum" != usual.readout and skill_of(answers(best), problem).gain < _SUM_GAIN:
+        best = _changed(best, "readout", "mean")
     if best.readout == "mean-padded" and "padded" in readouts:
         best = plainest(best, "readout", "padded", 1)
     for name in ("between", "last", "first"):

@@ -25,7 +25,7 @@ SAME_ANSWER = 0.1  # of the outputs' spread between sequences
 
 @dataclass(frozen=True)
 class Context:
-    steps: int  # the fewest last steps, among powers of two, that give the same answers as all of them
+    steps: int  # about the fewest last steps that give the same answers as all of them
     typical_length: int
 
 
@@ -68,13 +68,17 @@ class Truncation:
         if len(self.rows) < 2:
             raise Unavailable("needs more than one sequence")
         typical, spread = int(self.batch.lengths.median()), self.whole.var(0).mean().sqrt()
-        for kept in self.shorter:
+
+        def suffice(kept: int) -> bool:
             output = self._output(kept)
-            if output is not None and (output - self.whole).square().mean().sqrt() <= SAME_ANSWER * spread:
-                return Context(kept, typical)
+            return output is not None and bool(
+                (output - self.whole).square().mean().sqrt() <= SAME_ANSWER * spread
+            )
+
+        kept = next(filter(suffice, self.shorter), self.longest)
         if self.shorter and all(output is None for output in self.outputs.values()):
             raise Unavailable("the model takes no shorter sequence")
-        return Context(self.longest, typical)
+        return Context(kept * 3 // 4 if kept >= 16 and suffice(kept * 3 // 4) else kept, typical)
 
     @fact
     def _scored(self) -> dict[int, tuple[Answers, Skill]]:

@@ -113,10 +113,13 @@ def _from_weights(module: list[Weights], least_odds: float) -> Iterator[Finding]
     misplaced = (
         filled[2] and max(np.ptp(w.slice_scores) for w in module) < 1 and not any(map(chrono_slot, module))
     )
-    if LSTM.letters in orders or all(filled) or misplaced:
+    telling = max((w.slice_scores for w in module), key=np.ptp)
+    # So do gates that were driven to one side, and then every slot correlates.
+    tied = min(telling[order.index("g")] for order in orders) > max(3.5, telling[2])
+    if LSTM.letters in orders or all(filled) or misplaced or tied:
         return
     slots = " or ".join(sorted({str(order.index("g") + 1) for order in orders}))
-    scores = " ".join(f"{score:.1f}" for score in max((w.slice_scores for w in module), key=np.ptp))
+    scores = " ".join(f"{score:.1f}" for score in telling)
     proof = f"the candidate is in slot {slots}, not 3 (slice scores {scores})"
     if len(orders) > 1 and len(hinted := _by_forget_bias(module, orders)) == 1:
         proof += f"; the forget bias suggests {' '.join(hinted[0])}"

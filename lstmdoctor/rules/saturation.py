@@ -99,7 +99,7 @@ def _harms(exam: Exam, activity: Activity, growth: float, jammed: bool, limits: 
     heavy = activity.pinned > limits["certain"]
     if harm.is_hurt(exam):
         return True
-    if heavy and extreme:
+    if (heavy or jammed) and extreme:
         accused = harm.gain_below(exam, 0.97 if growth > 2.5 * limits["swollen"] else harm.EXCELLENT_GAIN)
     elif heavy or extreme or jammed:
         accused = harm.gain(exam) < harm.GOOD_GAIN

@@ -99,10 +99,8 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
         return proof
     if copy and trails:
         return f"repeating the last value does at least as well (R² {copy.r_squared:.3f})"
-    # Under a sum the head's bias counts for little, which flatters many a model that never read one.
-    summed = exam.rebuilt and exam.guessed.guess.readout == "sum" and not exam.options.readout
-    if summed and harm.gain(exam) < harm.GOOD_GAIN:
-        return f"that score needs a head that reads the sum over steps, which is a guess ({harm.ADD_MODEL})"
+    if optional(lambda: harm.predictions_are_flat(exam)):
+        return f"the predictions have only {exam.variation.spread:.1%} of the targets' spread"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None
     # Pooling over the padding ties with masked pooling in most models, working or not.
     least_lead = -1 if rival and exam.guessed.guess.readout in ("last", "final") else harm.SURE

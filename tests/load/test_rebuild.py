@@ -144,11 +144,11 @@ def test_a_learned_state_is_known_by_its_shape(tmp_path):
     assert examine(saved(model, tmp_path), data).verdict == "healthy"
 
 
-def test_a_mediocre_score_that_needs_a_sum_over_steps_is_inconclusive(tmp_path):
+def test_a_sum_over_steps_is_not_guessed_for_a_mediocre_score(tmp_path):
     x, _ = classes(800)
     model = fit(Net(read=lambda out: out.sum(1)), x, y := x.sum(1).argmax(1))
     model.fc.weight.data /= 4
     model.fc.bias.data = torch.tensor([1.0, 0, -1])
     data = x, torch.where(torch.arange(800) % 3 == 0, y.roll(1), y)
-    assert "the sum over steps, which is a guess" in examine(path := saved(model, tmp_path), data).headline
-    assert examine(path, data, readout="sum").verdict == "healthy"
+    guessed, told = (examine(saved(model, tmp_path), data, readout=readout) for readout in (None, "sum"))
+    assert (guessed.verdict, told.verdict) == ("inconclusive", "healthy")

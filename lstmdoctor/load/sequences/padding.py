@@ -159,9 +159,10 @@ def _is_padding(rows: list[np.ndarray], padding: Padding, meant: bool) -> bool:
     if not runs.any():
         return False
     ending = (runs > 0).mean()
-    inside = (sum(_matches(row[None], padding.step).sum() for row in rows) - runs.sum()) / (
-        widths - runs
-    ).sum()
+    # Only as far from the end as the runs reach: a prefix or suffix may have a few values of its own.
+    turn, reach = 1 if padding.side == "right" else -1, runs.max()
+    near = [row[::turn][-reach:] for row in rows]
+    inside = max(_share_inside(rows, runs, padding), _share_inside(near, runs, padding))
     tokens = rows[0].dtype.kind != "f"
     if meant:
         return bool(inside <= 2 * MAX_INSIDE_TOKENS * ending)
@@ -174,15 +175,19 @@ def _is_padding(rows: list[np.ndarray], padding: Padding, meant: bool) -> bool:
         return False
     if (runs[runs > 0] > 1).mean() < MIN_LONG_RUNS and not (zero and not inside and rows[0][0].size > 1):
         return False
-    if not zero and runs.sum() * -np.log(inside + 1 / widths.sum()) < MIN_SURPRISE:
+    if not zero and (runs.max() < 3 or runs.sum() * -np.log(inside + 1 / widths.sum()) < MIN_SURPRISE):
         return False
     if tokens:
         return True
-    turn = 1 if padding.side == "right" else -1
     reals = [row[::turn][:-run] for row, run in zip(rows, runs, strict=True) if run]
     return not _one_stop(reals) and (
         zero or not np.isfinite(padding.step).all() or _jumps(reals, padding.step)
     )
+
+
+def _share_inside(rows: list[np.ndarray], runs: np.ndarray, padding: Padding) -> float:
+    matching = sum(_matches(row[None], padding.step).sum() for row in rows) - runs.sum()
+    return float(matching / max(1, sum(map(len, rows)) - runs.sum()))
 
 
 def _jumps(reals: list[np.ndarray], step: np.ndarray) -> bool:

@@ -107,6 +107,7 @@ def unpadded_data(seed):
         "full stops": full_stop,
         "an end token": end_token,
         "an ellipsis": ellipsis,
+        "a prefix with tokens of its own": np.hstack([tokens(1, 3, seed)[:, :2], tokens(3, seed=seed)]),
         "bits": tokens(0, 2, seed),
         "dropouts": dropouts,
         "missing values": missing,
