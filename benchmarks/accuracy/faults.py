@@ -23,6 +23,8 @@ MULTIVARIATE = (
     "exercises",
     "wrist",
     "early-gap",
+    "seasons",
+    "arms",
 )
 
 

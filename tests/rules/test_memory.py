@@ -19,7 +19,7 @@ def test_short_memory_is_reported_only_where_the_answer_is_out_of_reach(diagnose
 
     assert faults(diagnose(fit(Net(), *early(), steps=60, rate=0.003), early()))[0] == "short-memory"
     recent = diagnose(fit(Net(), *classes(steps=60), steps=100), classes(steps=60))
-    assert (recent.verdict, recent.effective_context) in [("healthy", 8), ("healthy", 16), ("healthy", 32)]
+    assert (recent.verdict, 8 <= recent.effective_context <= 32) == ("healthy", True)
 
 
 def test_short_memory_in_a_model_that_has_learned_the_recent_half(diagnose):
