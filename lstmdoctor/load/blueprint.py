@@ -93,7 +93,8 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
         plan.head = _head([p for p in after if p not in scoring], plan.width)
         plan.head = plan.head or _head([p for p in after + movable if p not in scoring], plan.width)
         rest = _head([p for p in after if p not in scoring + plan.head], plan.width)
-        if not scoring and _scores_steps(plan.head, rest):
+        # Of two heads, one that gives a lone number without a bias scores the steps: a softmax needs none.
+        if rest and not scoring and plan.head[-1].shape[0] == 1 and "bias" not in plan.head[-1].tensors:
             scoring, plan.head = plan.head, rest
         scorer = _head(scoring, plan.width)
         if scorer and (scorer[0].shape[-1], scorer[-1].shape[0], len(scorer)) == (
@@ -123,13 +124,6 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
     if in_front:
         plan.obstacle = plan.obstacle or f"{', '.join(in_front[:3])} may change the recurrent layer's input"
     return plan
-
-
-def _scores_steps(first: list[Part], second: list[Part]) -> bool:
-    """Of two heads, one that gives a single number is attention, unless they are alike, as for a std."""
-    if not first or not second or first[-1].shape[0] != 1:
-        return False
-    return "bias" not in first[-1].tensors or len(first) > len(second) or second[-1].shape[0] > 1
 
 
 def _is_initial_state(part: Part, stacks: list[list[Layer]]) -> bool:

@@ -159,7 +159,9 @@ def problem_of(output: Tensor, batch: Batch, labels: np.ndarray, options: Option
         near = -0.3 < low < 0.25 and 0.75 < high < 1.3
         stated = options.loss == "mse" or (own and options.loss == "bce")
         return Problem("binary", per_step, 2, stated or ((inside or near) and options.loss in (None, "nll")))
-    # Under a Poisson loss, the outputs lie well below the counts' mean, and their exponentials meet it.
-    mean, counts = float(values.mean()), own and whole and ids.size == values.size and not said_regression
+    # Counts whose rate varies have a variance above their mean. Under a Poisson loss, the outputs lie well
+    # below that mean, and their exponentials meet it.
+    mean = float(values.mean())
+    counts = own and whole and ids.size == values.size and values.var() > mean and not said_regression
     log_rate = counts and float(output.mean()) < mean - 0.7 and 0.6 < float(output.exp().mean()) / mean < 1.7
-    return Problem("regression", per_step, 0, log_rate=log_rate)
+    return Problem("regression", per_step, 0, log_rate=bool(log_rate))

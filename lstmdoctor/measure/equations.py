@@ -51,7 +51,7 @@ class Equations:
         like = layer.weight_ih
         biases = [bias for bias in (layer.bias_ih, layer.bias_hh) if bias is not None]
         self.weight = torch.cat([like, sum(biases, like.new_zeros(len(like)))[:, None], layer.weight_hh], 1).T
-        self.multiply = multiplier(self.weight)
+        self.multiply = multiplier(self.weight)  # which sees what a gated cell goes on to change in it
 
     @property
     def native(self) -> Callable[..., tuple[Tensor, ...]] | None:

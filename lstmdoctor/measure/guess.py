@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 CLEAR_LEAD = 3.0  # a z score; about 1 in 700 by chance, and a dozen choices are tried
 _CLEAR_SAVING = 0.1  # of the loss; a large sample makes any trifle significant
+_SOME_GAIN = 0.3  # in a regression, the best of many wrong heads reaches less
 _SUM_GAIN = 0.7
 _THROUGH_PADDING = {
     "last": "padded",
@@ -128,11 +129,8 @@ def choose(
         spans = [range(size)] if like.shape[-1] == size else [range(i, i + 1) for i in range(min(size, 32))]
         best = min((_changed(usual, "adds", span) for span in spans), key=lambda g: answers(g).loss.sum())
         copy = problem.answers(0 * like + model.added(batch.x, batch.lengths, best), batch, rows)
-        return (
-            best
-            if all(clearly_better(answers(best), old, problem) for old in (answers(plain), copy))
-            else plain
-        )
+        wins = all(clearly_better(answers(best), old, problem) for old in (answers(plain), copy))
+        return best if wins and skill_of(answers(best), problem).gain > _SOME_GAIN else plain
 
     with torch.no_grad():
         try:
@@ -263,7 +261,7 @@ def _earned(
             best = plainest(best, "readout", readout, caution)
     skill = skill_of(answers(best), problem)
     skilled = any(m.gain.z > CLEAR_LEAD for m in skill.measures)
-    skilled &= problem.kind != "regression" or skill.gain > 0.3  # the best of many wrong heads reaches less
+    skilled &= problem.kind != "regression" or skill.gain > _SOME_GAIN
     return best if skilled and clearly_better(answers(best), answers(usual), problem, 2 / 3) else usual
 
 

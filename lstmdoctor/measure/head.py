@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lstmdoctor.errors import Unavailable
+from lstmdoctor.errors import Unavailable, optional
 from lstmdoctor.measure import sampling
 from lstmdoctor.measure.forecast import correlation
 
@@ -55,6 +55,7 @@ def follow_head(exam: Exam) -> Head:
     reach = None
     if (
         given.abs().max() <= 1
+        and not optional(lambda: exam.problem.log_rate)
         and answered.numel() == flat.numel()
         and torch.allclose(answered.float().cpu().flatten(), flat.flatten())
     ):

@@ -84,7 +84,7 @@ def bidirectional_readout(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if not any(getattr(module, "bidirectional", False) for module in exam.wiring.modules):
         return
     for reach in exam.wiring.reach:
-        for index, reverse in reach.one_step * getattr(reach.module, "bidirectional", False):
+        for index, reverse in reach.one_step if getattr(reach.module, "bidirectional", False) else []:
             message = (
                 f"the {'reverse' if reverse else 'forward'} direction is read after 1 of {reach.steps} steps"
             )

@@ -69,6 +69,8 @@ def gain(exam: Exam) -> float:
         raise Unavailable(
             f"{', '.join(exam.rebuilt.plan.unused[:3])} could not be placed in the head ({ADD_MODEL})"
         )
+    if exam.problem.picked is not None and verdict_on(skill) != "yes":
+        raise Unavailable("the model gives several values for each target, and none of them predicts it")
     if exam.rebuilt and verdict_on(skill) != "yes" and _top_is_unread(exam):
         raise Unavailable(f"the top layer is untrained, so the head may read a lower one ({ADD_MODEL})")
     return max(each.value for each in skill.gains)

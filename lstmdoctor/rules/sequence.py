@@ -206,13 +206,7 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
 )
 def single_step(exam: Exam, limits: Limits) -> Iterator[Finding]:
     if any(len(stats.hidden_norm) > 1 for stats in exam.main.stats.values()):
-        for reach in optional(lambda: exam.wiring.reach) or []:
-            if reach.one_step and not reach.module.bidirectional and exam.data.pad_side != "left":
-                message = f"only the first of its {reach.steps} outputs is read, where it has seen one step"
-                fix = "Read the last step, then retrain:\nlast = out[:, -1]  # out[-1] without batch_first"
-                yield Finding(
-                    "error", reach.name or "model", message, fix, {"steps": reach.steps}, retrain=True
-                )
+        yield from _read_at_the_start(exam)
         return
     name = next(iter(exam.main.stats))
     features = exam.weights_of(name).layer.input_size
@@ -226,3 +220,14 @@ def single_step(exam: Exam, limits: Limits) -> Iterator[Finding]:
         {"features": features},
         retrain=True,
     )
+
+
+def _read_at_the_start(exam: Exam) -> Iterator[Finding]:
+    """A decoder's first step may know everything, so this is asked only of a lone module."""
+    if not exam.own or len(exam.wiring.modules) > 1 or exam.data.pad_side == "left":
+        return
+    for reach in optional(lambda: exam.wiring.reach) or []:
+        if reach.one_step and not reach.module.bidirectional and harm.gain_below(exam, harm.GOOD_GAIN):
+            message = f"only the first of its {reach.steps} outputs is read, where it has seen one step"
+            fix = "Read the last step, then retrain:\nlast = out[:, -1]  # out[-1] without batch_first"
+            yield Finding("error", reach.name or "model", message, fix, {"steps": reach.steps}, retrain=True)

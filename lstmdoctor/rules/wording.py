@@ -22,7 +22,7 @@ def figure(value: float) -> str:
 
 def against_baseline(score: Score) -> str:
     value, baseline = f"{score.metric} {figure(score.value)}", figure(score.baseline)
-    for metric in {"accuracy", "balanced accuracy"} & score.others.keys():
+    for metric in [name for name in score.others if name.endswith("accuracy") and name != score.metric]:
         value += f" ({metric} {figure(score.others[metric])})"
     if "RMSE" in score.others:
         value += f" (RMSE {score.others['RMSE']:.4g})"

@@ -114,3 +114,18 @@ def test_an_autoencoder_is_not_held_to_a_layer_without_a_bottleneck():
     model = fit(Net(hidden=2, read=lambda out: out), x, x * torch.tensor([1.0, 1, 0]), steps=250)
     report = examine(model, (x, x))
     assert (report.verdict, report.score.value < 0.67) == ("healthy", True)
+
+
+def test_several_outputs_of_which_none_is_the_prediction_are_not_blamed():
+    model, (x, y) = fit(Net(outputs=1), *values()), values()
+    report = examine(model, (x, y.sigmoid()), forward=lambda model, x: 3 * model(x) * torch.tensor([-1.0, 1]))
+    assert (report.verdict, "none of them predicts it" in report.headline) == ("inconclusive", True)
+
+
+def test_ratings_that_were_scaled_for_training_are_not_taken_for_counts():
+    model, (x, y) = fit(Net(outputs=1), *values()), values()
+    ratings = (2 + y).round().clamp(1, 3)
+    assert (
+        examine(model, (x, ratings), forward=lambda model, x: (0.5 + model(x) / 2).clamp(0, 1)).score.value
+        < 0
+    )

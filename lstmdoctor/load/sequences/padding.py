@@ -175,10 +175,10 @@ def _is_padding(rows: list[np.ndarray], padding: Padding, meant: bool) -> bool:
         return False
     if (runs[runs > 0] > 1).mean() < MIN_LONG_RUNS and not (zero and not inside and rows[0][0].size > 1):
         return False
-    if not zero and (runs.max() < 3 or runs.sum() * -np.log(inside + 1 / widths.sum()) < MIN_SURPRISE):
+    if not zero and runs.sum() * -np.log(inside + 1 / widths.sum()) < MIN_SURPRISE:
         return False
     if tokens:
-        return True
+        return bool(zero or runs.max() > 2)
     reals = [row[::turn][:-run] for row, run in zip(rows, runs, strict=True) if run]
     return not _one_stop(reals) and (
         zero or not np.isfinite(padding.step).all() or _jumps(reals, padding.step)

@@ -172,3 +172,10 @@ def test_impossible_lengths(length, cause):
     for source in ({"x": x, "lengths": lengths}, (x, lengths)):
         with pytest.raises(InputError, match=f"sequence 5.*{cause}"):
             read(source)
+
+
+@pytest.mark.parametrize("value", [np.nan, -999.0])
+def test_finds_padding_of_floats_that_fills_two_steps_at_most(value):
+    x, lengths = floats(0), T - np.arange(N) % 3
+    x[np.arange(T) >= lengths[:, None]] = value
+    assert read(x).lengths.tolist() == lengths.tolist()
