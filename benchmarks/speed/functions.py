@@ -52,12 +52,14 @@ TUNED = [
     Shape(24, 120, 64, 1, 640, "GRU"),
     Shape(400, 90, 16, 2, 72),
     Shape(20, 1500, 5, 1, 56, "ragged"),
-]
-# Timed only after the schedules' constants were set.
-UNTUNED = [
     Shape(96, 500, 12, 3, 44),
     Shape(640, 70, 40, 1, 120, "GRU"),
     Shape(8, 2500, 20, 1, 80, "bidirectional"),
+]
+# Timed only after the schedules' constants were set.
+UNTUNED = [
+    Shape(700, 110, 14, 2, 88),
+    Shape(220, 260, 48, 2, 150, "GRU"),
 ]
 
 

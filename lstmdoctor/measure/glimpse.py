@@ -46,6 +46,12 @@ class Glimpse:
             self.calls[module].clear()
         self.calls[module].append((args, result))
 
+    def release_results(self) -> None:
+        """Held through the next forward pass, they would make it take fresh memory."""
+        for calls in self.calls.values():
+            for _ in range(len(calls)):
+                calls.append((calls.popleft()[0], None))
+
     @torch.no_grad()
     def layers(self) -> dict[str, dict[str, Any]]:
         """By layer: its weights' growth, each gate's mean, and the share of gate values at the rails."""
@@ -79,7 +85,7 @@ class Glimpse:
             for args, result in calls:
                 if (bad := ~_first_tensor(args[0]).isfinite()).any():
                     return {"origin": "input", "where": where, "feature": int(bad.nonzero()[0, -1])}
-                if not _first_tensor(result).isfinite().all():
+                if result is not None and not _first_tensor(result).isfinite().all():
                     return {"origin": "layer", "where": where}
         return {"origin": "gradient" if self.calls else "unknown", "where": "the model"}
 

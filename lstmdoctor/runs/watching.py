@@ -206,6 +206,7 @@ class Watch:
     @_observer
     def _after_step(self, *_: Any) -> None:
         self.step += 1
+        self._glimpse.release_results()
         if self._suspect:
             self._applied = not bool(self._sentinel.isfinite().all())
         if hooks := self._sample_hooks:

@@ -3,6 +3,7 @@ import io
 import json
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -284,3 +285,15 @@ def test_labels_are_logged_and_other_values_do_not_end_the_run(tmp_path, loop, c
     curves = watcher.report().details["run"]["curves"]
     assert {name: curve["y"].tolist() for name, curve in curves.items()} == {"train": [2], "validation": [3]}
     assert caplog.text.count("by_class is not one number") == 1
+
+
+def test_no_output_is_held_beyond_its_step(tmp_path):
+    model = nn.LSTM(3, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, tmp_path):
+        output = model(torch.randn(5, 2, 3))[0]
+        output.sum().backward()
+        output = weakref.ref(output)
+        assert output() is not None
+        optimizer.step()
+        assert output() is None
