@@ -75,6 +75,13 @@ class Shape:
         return float(self.means[self.best_bin :].max())
 
     @property
+    def thrown(self) -> bool:
+        """Whether, past the first quarter, it leapt to thrice its lowest so far, and to a visible height."""
+        lowest = np.minimum.accumulate(self.means)
+        leaps = (lowest > 0) & (self.means > 3 * lowest) & (self.means > 0.05 * self.scale)
+        return bool(leaps[len(leaps) // 4 :].any())
+
+    @property
     def rebound(self) -> float:
         """The highest earlier rise from which the curve came back down, as after a warm restart."""
         rises = self.means - np.minimum.accumulate(self.means)

@@ -28,6 +28,8 @@ def learned(run: Run) -> bool:
     loss, held = optional(lambda: run.loss), run.validation
     if loss is None:
         return False
+    if held and held.thrown and loss.thrown:  # too high a rate; the fall may be from its own first leap
+        return False
     followed = held is None or held.fall > 0.02 or held.end < 0.9 * loss.start
     accurate = (_accuracy(run) or 0) >= ACCURATE and loss.fall > STUCK_FALL
     return followed and (accurate or loss.fall > max(CLEAR_FALL, 2 * loss.fall_error))

@@ -136,3 +136,10 @@ def test_the_way_back_from_a_blow_up_is_not_healthy_while_validation_stays_high(
     loss = [227, 22, 3.4, 1.3, *[0.46, 0.45] * 10]
     assert judged(loss=loss, val_loss=[62, 12, 7.5, 6.1, *[4.8] * 20]).verdict == "inconclusive"
     assert judged(loss=loss, val_loss=[62, 12, 3.0, 1.2, *[0.48] * 20]).verdict == "healthy"
+
+
+def test_a_fall_with_late_leaps_in_both_losses_is_not_called_healthy(judged):
+    smooth = [100 * 0.8**epoch + 2 for epoch in range(25)]
+    leaping = [loss * (6 if epoch in (16, 17) else 1) for epoch, loss in enumerate(smooth)]
+    assert judged(epoch=range(25), loss=leaping, val_loss=smooth).verdict == "healthy"
+    assert judged(epoch=range(25), loss=leaping, val_loss=leaping).verdict == "inconclusive"
