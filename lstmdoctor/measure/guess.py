@@ -129,7 +129,8 @@ def choose(
         spans = [range(size)] if like.shape[-1] == size else [range(i, i + 1) for i in range(min(size, 32))]
         best = min((_changed(usual, "adds", span) for span in spans), key=lambda g: answers(g).loss.sum())
         copy = problem.answers(0 * like + model.added(batch.x, batch.lengths, best), batch, rows)
-        wins = all(clearly_better(answers(best), old, problem) for old in (answers(plain), copy))
+        needed = answers(best).loss.sum() < answers(plain).loss.sum() / 2  # a true one is lost without it
+        wins = needed and clearly_better(answers(best), copy, problem)
         return best if wins and skill_of(answers(best), problem).gain > _SOME_GAIN else plain
 
     with torch.no_grad():

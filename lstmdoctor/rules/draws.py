@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 _ROUNDING = 1.004  # of bfloat16
 GONE = 1e-4  # of the initial size: only a matrix that gets no gradient at all decays this far
 LARGE = 4.5  # times the default size
+WORKING_SIZE = 12  # the same, the most among real working models
 _SHARP_EDGE = 2.5  # an untouched draw exceeds this once in millions
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding
+from lstmdoctor.rules.draws import WORKING_SIZE
 from lstmdoctor.rules.forward_batches import top_states
 from lstmdoctor.rules.registry import Limits, Rule
 from lstmdoctor.rules.wording import in_code
@@ -15,8 +16,6 @@ from lstmdoctor.rules.wording import in_code
 if TYPE_CHECKING:
     from lstmdoctor.measure.exam import Exam
     from lstmdoctor.measure.reach import Reach
-
-_WORKING_SIZE = 12  # of weight_hh over its default, the most among real working models
 
 
 def _layer(reach: Reach, index: int, reverse: bool) -> str:
@@ -117,7 +116,7 @@ def double_softmax(exam: Exam, limits: Limits) -> Iterator[Finding]:
     head = exam.wiring.head
     fix = "Return the logits." + (f"\nreturn {in_code(head)}(features)" if head else "")
     # Chasing outputs that it cannot reach drives the state to its limits, but only a high rate swells it.
-    swollen = any(weights.recurrent.growth > _WORKING_SIZE for weights in exam.weights)
+    swollen = any(weights.recurrent.growth > WORKING_SIZE for weights in exam.weights)
     explains = ("saturated-gates", "dead-hidden-state", "flat-gates", "short-memory") * (not swollen)
     if loss == "cross-entropy" and classes > 1:
         floor = math.log(1 + (classes - 1) / math.e)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lstmdoctor.errors import optional
 from lstmdoctor.results import Finding, Severity
 from lstmdoctor.rules import harm
-from lstmdoctor.rules.draws import drawn_large
+from lstmdoctor.rules.draws import WORKING_SIZE, drawn_large
 from lstmdoctor.rules.registry import OUTSIDE_CAUSES, Limits, Rule, Threshold
 from lstmdoctor.rules.wording import number
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     symptom_of=(*OUTSIDE_CAUSES, "stale-gradients", "loss-diverged"),
     thresholds={
         "pinned": Threshold(0.6, "Enough in a model that is poor or outdone."),
-        "unusual": Threshold(0.75, "Enough in a model that has very little skill."),
+        "unusual": Threshold(0.75, "Enough with very little skill; with large weights, a doubt."),
         "partly": Threshold(0.25, "Enough in a strained layer, where an untrained one does far better."),
         "strained": Threshold(5.0, "The size of weight_hh or the input's drive that makes a layer so."),
         "stuck": Threshold(0.2, "Gates that never switch. In most strained layers that work, under 0.1."),
@@ -65,13 +65,14 @@ def saturated_gates(exam: Exam, limits: Limits) -> Iterator[Finding]:
         # Where mild saturation comes with chaos or a large initialisation, those are the fault.
         strained = strained and not (drawn_large(weights) or exam.memory[name].growth[0] > 100)
         jammed = strained and stuck > limits["stuck"]
+        unusual = strained and activity.pinned > limits["unusual"] and growth > WORKING_SIZE
         accused = activity.pinned > limits["pinned"] and _harms(exam, activity, growth, jammed, limits)
         proof = harm.may_trail_untrained(exam) if strained and not accused else None
         severity: Severity = "note"
         margin = harm.USEFUL_GAIN / 2 if _too_wide(weights, activity) else harm.SHORTFALL
         if accused or (proof and harm.trails_untrained(exam, margin)):
             severity = "error" if harm.is_hurt(exam) else "warning"
-        elif not (proof or jammed) or _excused(exam, jammed):
+        elif not (proof or jammed or unusual) or _excused(exam, jammed):
             continue
         message = f"{activity.pinned:.0%} of gate values are pinned at 0 or 1"
         message += f", {stuck:.0%} of the gates are stuck" * (jammed and activity.pinned < limits["certain"])

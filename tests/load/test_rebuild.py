@@ -138,6 +138,14 @@ def test_a_dead_head_is_not_taken_for_one_that_predicts_no_change(tmp_path):
     assert report.score.value < 0.1
 
 
+def test_the_last_input_is_not_added_where_it_only_helps_a_little(tmp_path):
+    x, y = windows((torch.arange(900) / 9).sin())
+    model = fit(Net(1, outputs=1), x, y)
+    model.fc.weight.data *= 10
+    report = examine(saved(model, tmp_path), (x, 16 * y))
+    assert not any("plus the last input" in line for line in report.assumptions)
+
+
 def test_a_learned_state_is_known_by_its_shape(tmp_path):
     model = fit(Net(1, outputs=1), *(data := windows((torch.arange(600) / 4).sin())))
     model.start = nn.Parameter(torch.zeros(1, 1, 24))
