@@ -242,7 +242,8 @@ def _earned(
         return best if clearly_better(*pair, problem, caution) else plainer
 
     # Under a sum the head's bias counts for little, which flatters many a model that never read one.
-    if best.readout == "sum" != usual.readout and skill_of(answers(best), problem).gain < _SUM_GAIN:
+    summed = best.readout == "sum" and usual.readout != "sum"
+    if summed and skill_of(answers(best), problem).gain < _SUM_GAIN:
         best = _changed(best, "readout", "mean")
     if best.readout == "mean-padded" and "padded" in readouts:
         best = plainest(best, "readout", "padded", 1)
