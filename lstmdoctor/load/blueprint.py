@@ -97,11 +97,8 @@ def draft(checkpoint: Checkpoint, layers: list[Layer]) -> Blueprint:
         if rest and not scoring and plan.head[-1].shape[0] == 1 and "bias" not in plan.head[-1].tensors:
             scoring, plan.head = plan.head, rest
         scorer = _head(scoring, plan.width)
-        if scorer and (scorer[0].shape[-1], scorer[-1].shape[0], len(scorer)) == (
-            plan.width,
-            1,
-            len(scoring),
-        ):
+        whole = scorer and len(scorer) == len(scoring)
+        if whole and scorer[0].shape[-1] == plan.width and scorer[-1].shape[0] == 1:
             plan.attention = scorer
 
     left = [part for part in before + after if part not in plan.head + plan.attention]

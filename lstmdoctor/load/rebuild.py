@@ -139,9 +139,8 @@ class Rebuilt(nn.Module):
 
     def describe_head(self) -> list[str]:
         stages = (self.plan.head[s].name if isinstance(s, int) else s for s in self._stages(self.guess))
-        return [stage for stage in stages if stage != "none"] + ["plus the last input"] * bool(
-            self.guess.adds
-        )
+        added = "plus the last input" if self.guess.adds else "none"
+        return [stage for stage in (*stages, added) if stage != "none"]
 
     def _stages(self, guess: Guess) -> Iterator[int | Activation]:
         """The head's parts, by their index, and the activations between them."""

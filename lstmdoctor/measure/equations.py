@@ -80,7 +80,10 @@ class Equations:
 
     def _activate(self, inputs: Tensor, slices: Tensor) -> None:
         raw = self.multiply(inputs, slices)
-        torch.clamp_min(raw, 0, out=slices) if self.layer.variant == "relu" else _tanh(raw, slices)
+        if self.layer.variant == "relu":
+            torch.clamp_min(raw, 0, out=slices)
+        else:
+            _tanh(raw, slices)
 
     def backward(self, steps: Steps, h_before: Tensor, c_before: Tensor) -> Backward:
         h = steps.hidden

@@ -198,7 +198,7 @@ def future_leak(exam: Exam, limits: Limits) -> Iterator[Finding]:
     "nothing, and the layer is an expensive feed-forward one. Often a window of shape (N, T) was given as "
     "(N, 1, T). Reading `out[:, 0]` has the same effect.",
     measured="The number of steps that each recurrent layer runs in one forward pass, counting calls made "
-    "in a loop. With the model's code, noise on all later outputs must also move its answer.",
+    "in a loop. With the model's code, noise on its later outputs shows whether any of them is read.",
     fine="For a stream in which the caller carries the state from call to call, and for a one-step decoder.",
     fix="Give the window as (batch, time, features), or use a plain feed-forward network. Then retrain.",
     depth=14,

@@ -98,7 +98,7 @@ def _doubt(exam: Exam, score: Score | None) -> str | None:
     if proof := harm.trails_untrained(exam, margin=0.35):
         return proof
     if copy and trails:
-        return f"repeating the last value does at least as well (R² {copy.r_squared:.3f})"
+        return f"repeating the last value does about as well, or better (R² {copy.r_squared:.3f})"
     if optional(lambda: harm.predictions_are_flat(exam)):
         return f"the predictions have only {exam.variation.spread:.1%} of the targets' spread"
     rival = exam.guessed.rival if exam.rebuilt and "padded-readout" not in exam.options.ignore else None

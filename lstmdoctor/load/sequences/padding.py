@@ -159,7 +159,7 @@ def _is_padding(rows: list[np.ndarray], padding: Padding, meant: bool) -> bool:
     if not runs.any():
         return False
     ending = (runs > 0).mean()
-    # Only as far from the end as the runs reach: a prefix or suffix may have a few values of its own.
+    # Also just as far from the end as the runs reach: a prefix or suffix may have values of its own.
     turn, reach = 1 if padding.side == "right" else -1, runs.max()
     near = [row[::turn][-reach:] for row in rows]
     inside = max(_share_inside(rows, runs, padding), _share_inside(near, runs, padding))
